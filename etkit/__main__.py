@@ -1,0 +1,3 @@
+from etkit.cli.main import main
+
+main()

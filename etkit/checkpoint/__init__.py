@@ -1,0 +1,1 @@
+"""Find a model's files, and open it without loading its weights."""

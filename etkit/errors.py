@@ -1,0 +1,44 @@
+"""The errors that users are meant to read: one line for the cause, one for the remedy."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class EtkitError(Exception):
+    """A job that could not be done."""
+
+    exit_status = 1
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(f"{cause}\n{remedy}" if remedy else cause)
+
+
+class UsageError(EtkitError, ValueError):
+    """A wrong call: an option, a recipe or an input that the caller has to change."""
+
+    exit_status = 2
+
+
+class UnsupportedError(EtkitError):
+    """A model that can't be exported faithfully."""
+
+
+class BundleError(EtkitError):
+    """A bundle that is incomplete, altered or too new."""
+
+
+class CheckError(EtkitError):
+    """A bundle whose results differ from the original model's."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The remedy for a misspelt name."""
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(name, choices, n=1, cutoff=0.5)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's exception, short enough to quote."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:200].rstrip(". ") if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""From transformers' modules to graphs of operators, the same for every backend."""

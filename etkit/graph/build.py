@@ -1,0 +1,57 @@
+"""Add nodes to a graph, leaving out those that change nothing or that are already there."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from etkit.graph import dims, ops
+from etkit.graph.dims import Dim, Shape
+from etkit.graph.ir import Graph, Node, State, leaves, mapped, needed
+
+aten: Any = torch.ops.aten
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.module = ""
+        self._nodes: dict[Any, Node] = {}
+
+    def add(
+        self, op: Any, args: Sequence[Any], shape: Shape, dtype: torch.dtype, kwargs: dict[str, Any] | None = None
+    ) -> Node:
+        args, kwargs = mapped(dims.plain, (args, kwargs or {}))
+        # 1, 1.0 and True are equal as keys, and differ as arguments.
+        key = (op, *mapped(lambda arg: (type(arg), arg), (args, sorted(kwargs.items()))))
+        if key not in self._nodes:
+            fixed = all(
+                arg.fixed if isinstance(arg, Node) else not (dims.is_dynamic(arg) or isinstance(arg, State))
+                for arg in leaves((args, kwargs))
+            )
+            self._nodes[key] = Node(op, args, mapped(dims.plain, shape), dtype, kwargs, self.module, fixed)
+        return self._nodes[key]
+
+    def reshape(self, x: Node, shape: Shape) -> Node:
+        if x.op == aten.reshape.default:
+            x = x.args[0]
+        return x if x.shape == tuple(shape) else self.add(aten.reshape.default, (x, shape), shape, x.dtype)
+
+    def permute(self, x: Node, order: Sequence[int]) -> Node:
+        if x.op == aten.permute.default:
+            x, order = x.args[0], [x.args[1][axis] for axis in order]
+        shape = tuple(x.shape[axis] for axis in order)
+        moved = [axis for axis in order if x.shape[axis] != 1]
+        if moved == sorted(moved):
+            return self.reshape(x, shape)
+        return self.add(aten.permute.default, (x, order), shape, x.dtype)
+
+    def slice(self, x: Node, axis: int, start: Dim, size: Dim, step: int = 1) -> Node:
+        if size == x.shape[axis]:
+            return x
+        shape = (*x.shape[:axis], size, *x.shape[axis + 1 :])
+        return self.add(aten.slice.Tensor, (x, axis, start, start + (size - 1) * step + 1, step), shape, x.dtype)
+
+    def graph(self, inputs: Sequence[Node], output: Node, max_length: int) -> Graph:
+        nodes = list(self._nodes.values())
+        kept = [node for node in nodes if node.op is ops.keep]
+        return Graph(list(inputs), needed(nodes, [output, *kept]), output, max_length)

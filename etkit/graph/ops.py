@@ -1,0 +1,51 @@
+"""The operators that etkit adds to ATen's. These definitions are their meaning; a backend may have faster forms."""
+
+import torch
+from torch import Tensor
+
+from etkit.graph.ir import State
+
+
+def store(cache: Tensor, new: Tensor, position: Tensor, slot: Tensor) -> Tensor:
+    """The cache [1, heads, slots, size] with `new` [1, heads, S, size] written to it."""
+    return cache.index_copy(2, slot, new)
+
+
+def recall(state: Tensor, position: Tensor) -> Tensor:
+    """A recurrent state as the last call left it; zeros at position 0, since a runner's reset clears nothing."""
+    return torch.where(position[0] == 0, torch.zeros_like(state), state)
+
+
+def keep(state: Tensor, new: Tensor) -> Tensor:
+    """Leave `new` for the next call to recall."""
+    return new.clone()
+
+
+def attend(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float, softcap: float | None
+) -> Tensor:
+    """Grouped-query attention, [B, heads, S, size], in float32 whatever the model's type: half precision overflows."""
+    grouped = query.float().unflatten(1, (keys.shape[1], -1))
+    scores = (grouped * scale) @ keys.float().transpose(2, 3).unsqueeze(2)
+    if softcap:
+        scores = torch.tanh(scores / softcap) * softcap
+    if mask is not None:
+        scores = scores + mask[..., : keys.shape[2]]
+    return (scores.softmax(-1) @ values.float().unsqueeze(2)).flatten(1, 2).to(query.dtype)
+
+
+def delta_rule(state: Tensor, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+    """The gated delta rule on [1, heads, S, size] inputs: S rows of output, then the new state's rows."""
+    rows = []
+    for step in range(query.shape[2]):
+        at = slice(step, step + 1)
+        state = state * decay[:, :, at, None]
+        error = (value[:, :, at] - key[:, :, at] @ state) * beta[:, :, at, None]
+        state = state + key[:, :, at].transpose(2, 3) @ error
+        rows.append(query[:, :, at] @ state)
+    return torch.cat([*rows, state], dim=2)
+
+
+def written_state(op: object, args: tuple[object, ...]) -> State | None:
+    """The state that a call's result replaces, if any."""
+    return args[0] if op in (store, keep) and isinstance(args[0], State) else None

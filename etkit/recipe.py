@@ -1,0 +1,105 @@
+"""A recipe: the choices of one export. Whatever a model's config states is read from there instead."""
+
+import tomllib
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from etkit.errors import UsageError, suggest
+from etkit.shipped import shipped_folder
+from etkit.text import read_text
+
+MAX_CONTEXT = 1 << 20
+Quantize = Literal["none", "int8", "int4"]
+
+
+class Rule(BaseModel):
+    """The scheme of the layers whose names match a glob. The first rule that matches decides."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    match: str
+    quantize: Quantize
+    group: int = Field(32, ge=0, multiple_of=32)  # of int4; 0 is one scale for each output channel
+
+
+class Recipe(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    model: str | None = None
+    revision: str | None = None
+    description: str = ""
+    backend: Literal["xnnpack", "pt2"] = "xnnpack"
+    quantize: Quantize = "int8"
+    rules: list[Rule] = []
+    calibration: str | None = None  # a file, or "none" for round-to-nearest
+    context: int | None = Field(None, ge=8, le=MAX_CONTEXT)
+    chunk: int = Field(128, ge=2, le=MAX_CONTEXT)
+    split: bool = False
+    dtype: Literal["float32", "float16", "bfloat16"] = "float32"
+    stateless: bool = False
+    image_size: tuple[int, int] | None = None  # height and width, for encoders without a resolution of their own
+    clip_seconds: int | None = Field(None, ge=1, le=600)  # the longest clip, for encoders that take a clip whole
+
+
+def shipped() -> dict[str, Path]:
+    """The recipes that come with etkit, by name."""
+    return {path.stem: path for path in sorted(shipped_folder("models").glob("*.toml"))}
+
+
+def read(name: str | Path) -> Recipe:
+    """The shipped recipe of this name, or the one in this file."""
+    path = shipped().get(str(name).lower(), Path(name).expanduser())
+    if not path.is_file():
+        if path.suffix.lower() == ".toml":
+            raise UsageError(f"There is no recipe file {name}.", "Check the path, or see `etkit recipes`.")
+        raise UsageError(f"There is no recipe '{name}'.", suggest(str(name), shipped()))
+    try:
+        recipe = _validated(tomllib.loads(read_text(path)), f" in {name}")
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{name} is not valid TOML: {error}.", "Compare it with docs/recipes.md.") from error
+    # Paths in a recipe are relative to it.
+    nearby = {
+        key: path.parent / Path(value).expanduser()
+        for key in ("model", "calibration")
+        if (value := getattr(recipe, key))
+    }
+    return recipe.model_copy(update={key: str(file) for key, file in nearby.items() if file.exists()})
+
+
+def resolve(name: str | Path | None, **options: Any) -> Recipe:
+    """A recipe with `options` laid over it. Options that are None leave it as it is."""
+    base = read(name).model_dump(exclude_unset=True) if name else {}
+    given = {
+        key: str(value) if isinstance(value, Path) else value for key, value in options.items() if value is not None
+    }
+    if "model" in given:
+        base.pop("revision", None)  # it belongs to the recipe's own checkpoint
+    if given.get("backend") == "pt2":
+        base.pop("quantize", None)
+    chosen = base | given
+    recipe = _validated({"quantize": "none" if chosen.get("backend") == "pt2" else "int8"} | chosen, "")
+    if recipe.backend == "pt2" and recipe.quantize != "none":
+        raise UsageError(
+            "The pt2 backend doesn't quantize.", "Leave out --quantize; --dtype makes a pt2 bundle smaller."
+        )
+    if recipe.backend != "pt2" and (recipe.stateless or recipe.dtype != "float32"):
+        raise UsageError("--dtype and --stateless are for the pt2 backend.", "Add --backend pt2, or leave them out.")
+    if "calibration" in given and recipe.quantize != "int4":
+        raise UsageError("Only int4 is calibrated.", "Add --quantize int4, or leave out --calibration.")
+    return recipe
+
+
+def _validated(fields: dict[str, Any], where: str) -> Recipe:
+    try:
+        return Recipe.model_validate(fields)
+    except ValidationError as error:
+        problems = error.errors()
+        problem = next((item for item in problems if item["type"] == "extra_forbidden"), problems[0])
+        key = str(next(part for part in reversed(problem["loc"]) if isinstance(part, str)))
+        if problem["type"] == "extra_forbidden":
+            known = (Rule if len(problem["loc"]) > 1 else Recipe).model_fields
+            raise UsageError(f"Unknown key '{key}'{where}.", suggest(key, known)) from error
+        value = "" if problem["type"] == "missing" else f" {problem['input']!r}"
+        raise UsageError(f"Bad value{value} for '{key}'{where}.", f"{problem['msg']}.") from error

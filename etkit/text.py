@@ -1,0 +1,26 @@
+"""Open users' text files."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from etkit.errors import UsageError
+
+
+@contextlib.contextmanager
+def open_text(path: str | Path) -> Iterator[TextIO]:
+    """UTF-8, with or without a byte-order mark, and with any line ending."""
+    try:
+        with Path(path).expanduser().open(encoding="utf-8-sig") as file:
+            yield file
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from error
+    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
+        raise UsageError(f"Can't read {path}: {error.strerror}.", "Check the path.") from error
+
+
+def read_text(path: str | Path, limit: int = -1) -> str:
+    """A file's text, or its first `limit` characters."""
+    with open_text(path) as file:
+        return file.read(limit)
