@@ -1,0 +1,1 @@
+"""Backends: each turns the same graphs into files."""

@@ -1,0 +1,155 @@
+"""A method under construction: tensors, and the kernel calls, delegate calls and jumps that compute them."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from etkit.graph import dims
+from etkit.graph.dims import Dim, Shape
+from etkit.graph.ir import leaves
+from etkit.pte.file import Writer
+from etkit.pte.schema import Json
+
+_SCALAR_KERNELS = {
+    "Add": "add", "Mul": "mul", "FloorDiv": "floordiv", "CleanDiv": "floordiv", "Mod": "mod", "PythonMod": "mod",
+    "Max": "sym_max", "Min": "sym_min",
+}  # fmt: skip
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor of the method."""
+
+    shape: Shape
+    dtype: torch.dtype
+    base: "Value | None" = None  # it lies in this tensor's memory, `offset` bytes in
+    offset: int = 0
+    constant: int = 0  # its index among the file's constants
+    persistent: bool = False  # it keeps its contents between calls
+    packed: Json | None = None  # it exists only inside a delegate: how XNNPACK is told of it
+
+    @property
+    def root(self) -> "Value":
+        return self.base or self
+
+
+@dataclass(eq=False)
+class Scalar:
+    """An int or a bool that is computed while the method runs."""
+
+
+class OptionalTensors(list[Value | None]):
+    """An argument of type Tensor?[], which the format tells from Tensor[]."""
+
+
+@dataclass
+class Kernel:
+    name: str
+    args: Sequence[Any]
+
+
+@dataclass
+class XnnNode:
+    kind: str
+    inputs: dict[str, Value]
+    output: Value
+    options: Json
+
+
+@dataclass
+class Delegate:
+    nodes: list[XnnNode]
+
+
+@dataclass
+class Jump:
+    """Go to step `target` unless `condition` holds."""
+
+    condition: Scalar | bool
+    target: int = 0
+
+
+@dataclass
+class Method:
+    """XNNPACK nodes gather in one delegate until something outside needs a result of theirs."""
+
+    writer: Writer
+    bounds: dict[sympy.Symbol, int]
+    inputs: list[Value] = field(default_factory=list)
+    steps: list[Kernel | Delegate | Jump] = field(default_factory=list)
+    symbols: dict[sympy.Symbol, Scalar] = field(default_factory=dict)
+    _known: dict[Any, Any] = field(default_factory=dict)  # scalars and views that every path to here has computed
+    _pending: dict[Value, XnnNode] = field(default_factory=dict)
+    _constants: dict[Any, Value] = field(default_factory=dict)
+
+    def constant(self, tensor: Tensor) -> Value:
+        value = Value(tuple(tensor.shape), tensor.dtype, constant=self.writer.constant(tensor))
+        return self._constants.setdefault((value.constant, value.shape, value.dtype), value)
+
+    def xnn(self, kind: str, inputs: dict[str, Value], output: Value, **options: Any) -> Value:
+        self._pending[output] = XnnNode(kind, inputs, output, options)
+        return output
+
+    def is_pending(self, value: Value) -> bool:
+        return value in self._pending
+
+    def flush(self) -> None:
+        """Close the open delegate."""
+        if self._pending:
+            self.steps.append(Delegate(list(self._pending.values())))
+            self._pending = {}
+
+    def kernel(self, name: str, *args: Any, out: Value | Sequence[Value]) -> Any:
+        """Call an operator's out variant, whose last arguments and results are `out`."""
+        used = [arg for arg in leaves((args, out)) if isinstance(arg, Value)]
+        if any(value in self._pending or value.root.persistent for value in used):
+            self.flush()
+        resolved = [
+            type(arg)(map(self.scalar, arg)) if isinstance(arg, list | tuple) else self.scalar(arg) for arg in args
+        ]
+        self.steps.append(Kernel(name, [*resolved, *([out] if isinstance(out, Value) else out), out]))
+        return out
+
+    def scalar_kernel(self, name: str, *args: Any) -> Scalar:
+        if (name, args) not in self._known:
+            if any(isinstance(arg, Value) and arg.root in self._pending for arg in args):
+                self.flush()
+            self._known[name, args] = Scalar()
+            self.steps.append(Kernel(name, [*map(self.scalar, args), self._known[name, args]]))
+        return self._known[name, args]
+
+    def scalar(self, dim: Dim) -> Any:
+        """`dim` as a kernel's argument."""
+        functions = {
+            kind: lambda a, b, name=name: self.scalar_kernel(f"executorch_prim::{name}.Scalar", a, b)
+            for kind, name in _SCALAR_KERNELS.items()
+        }
+        return dims.evaluate(dim, self.symbols, functions)
+
+    def view(self, value: Value, shape: Shape, start: int = 0) -> Value:
+        """The memory of `value`, from element `start`, under another shape. Nothing is copied."""
+        key = (value, tuple(shape), start)
+        if key not in self._known:
+            if value in self._pending:
+                self.flush()
+            view = Value(tuple(shape), value.dtype, value.root, value.offset + start * value.dtype.itemsize)
+            if any(map(dims.is_dynamic, shape)):  # `empty` resizes its output and leaves the bytes alone
+                self.steps.append(Kernel("aten::empty.out", [[*map(self.scalar, shape)], None, view, view]))
+            self._known[key] = view
+        return self._known[key]
+
+    @contextlib.contextmanager
+    def only_if(self, comparison: str, left: Dim, right: Dim) -> Iterator[None]:
+        """The steps added inside run only if `left` and `right` compare so: 'eq', 'gt', ..."""
+        self.flush()
+        jump = Jump(self.scalar_kernel(f"executorch_prim::{comparison}.Scalar", left, right))
+        self.steps.append(jump)
+        known = dict(self._known)
+        yield
+        self.flush()
+        self._known, jump.target = known, len(self.steps)

@@ -1,0 +1,146 @@
+"""Turn a finished method into ExecuTorch's execution plan."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from etkit.graph import dims
+from etkit.graph.ir import leaves
+from etkit.lower.xnnpack import delegate, memory
+from etkit.lower.xnnpack.method import Delegate, Jump, Kernel, Method, OptionalTensors, Scalar, Value
+from etkit.pte.schema import SCALAR_TYPES, XNNPACK_BACKEND, Json
+
+
+def execution_plan(name: str, method: Method, output: Value) -> Json:
+    method.flush()
+    arguments = _step_tensors(method, output)
+    offsets, arena = memory.place(_lifetimes(method, arguments, output))
+    table = _ValueTable(method.bounds, offsets)
+    operators: dict[str, int] = {}
+    graphs: dict[str, int] = {}  # equal delegates, such as every layer's attention, are loaded once
+    instructions = []
+    for step, (inputs, outputs) in zip(method.steps, arguments, strict=True):
+        if isinstance(step, Kernel):
+            index = operators.setdefault(step.name, len(operators))
+            kind, call = "KernelCall", {"op_index": index, "args": [*map(table.index, step.args)]}
+        elif isinstance(step, Delegate):
+            graph = delegate.describe(step.nodes, inputs, outputs, dict.fromkeys(method.bounds, 2))
+            index = graphs.setdefault(json.dumps(graph), len(graphs))
+            kind, call = "DelegateCall", {"delegate_index": index, "args": [*map(table.index, [*inputs, *outputs])]}
+        else:
+            kind = "JumpFalseCall"
+            call = {"cond_value_index": table.index(step.condition), "destination_instruction": step.target}
+        instructions.append({"instr_args_type": kind, "instr_args": call})
+    segments = [method.writer.delegate(blob) for blob in delegate.serialize([*map(json.loads, graphs)])]
+    plan = _plan(name, table, [*map(table.index, method.inputs)], [table.index(output)], instructions)
+    return plan | {
+        "operators": [dict(zip(("name", "overload"), (*name.split("."), ""), strict=False)) for name in operators],
+        "delegates": [
+            {"id": XNNPACK_BACKEND, "processed": {"location": "SEGMENT", "index": index}, "compile_specs": []}
+            for index in segments
+        ],
+        "non_const_buffer_sizes": [0, arena],
+    }
+
+
+def constant_plan(name: str, results: Sequence[int | bool | str]) -> Json:
+    """A method that only returns `results`: the form in which runners read a model's limits."""
+    table = _ValueTable({}, {})
+    return _plan(name, table, [], [*map(table.index, results)], [])
+
+
+def _plan(name: str, table: "_ValueTable", inputs: list[int], outputs: list[int], instructions: list[Json]) -> Json:
+    return {
+        "name": name,
+        "container_meta_type": {"encoded_inp_str": "", "encoded_out_str": ""},
+        "values": table.values,
+        "inputs": inputs,
+        "outputs": outputs,
+        "chains": [{"inputs": [], "outputs": [], "instructions": instructions}],
+        "operators": [],
+        "delegates": [],
+        "non_const_buffer_sizes": [0],
+    }
+
+
+def _step_tensors(method: Method, output: Value) -> list[tuple[list[Value], list[Value]]]:
+    """For each step: the tensors that it is given, and for a delegate those that it has to hand out."""
+    arguments = []
+    wanted = {output.root}
+    for step in reversed(method.steps):
+        inputs, outputs = [], []
+        if isinstance(step, Delegate):
+            made = dict.fromkeys(node.output for node in step.nodes)
+            used = dict.fromkeys(value for node in step.nodes for value in node.inputs.values())
+            inputs = [value for value in used if value not in made and not value.packed]
+            outputs = [value for value in made if value.root in wanted or value.root.persistent]
+        elif not isinstance(step, Jump):
+            inputs = [arg for arg in leaves(step.args) if isinstance(arg, Value)]
+        wanted.update(value.root for value in inputs)
+        arguments.append((inputs, outputs))
+    return arguments[::-1]
+
+
+def _lifetimes(
+    method: Method, arguments: Sequence[tuple[list[Value], list[Value]]], output: Value
+) -> dict[Value, memory.Lifetime]:
+    lifetimes: dict[Value, memory.Lifetime] = {}
+    steps = [method.inputs, *([*inputs, *outputs] for inputs, outputs in arguments), [output]]
+    for step, values in enumerate(steps):
+        for root in (value.root for value in values if not value.root.constant):
+            if root not in lifetimes:
+                size = math.prod(dims.evaluate(dim, method.bounds) for dim in root.shape) * root.dtype.itemsize
+                lifetimes[root] = memory.Lifetime(size, 0 if root.persistent else step, step)
+            lifetimes[root].last = len(steps) if root.persistent else step
+    return lifetimes
+
+
+class _ValueTable:
+    def __init__(self, bounds: dict[Any, int], offsets: dict[Value, int]) -> None:
+        self.values: list[Json] = []
+        self._bounds, self._offsets = bounds, offsets
+        self._indices: dict[Any, int] = {}
+
+    def index(self, arg: Any) -> int:
+        key = (type(arg), tuple(map(self.index, arg)) if isinstance(arg, list | tuple) else arg)
+        if key not in self._indices:
+            kind, fields = self._entry(arg)
+            self._indices[key] = len(self.values)
+            self.values.append({"val_type": kind, "val": fields})
+        return self._indices[key]
+
+    def _entry(self, arg: Any) -> tuple[str, Json]:
+        match arg:
+            case Value():
+                return "Tensor", self._tensor(arg)
+            case None | torch.memory_format():
+                return "Null", {}
+            case bool():
+                return "Bool", {"bool_val": arg}
+            case int() | Scalar():
+                return "Int", {"int_val": arg if isinstance(arg, int) else 0}
+            case torch.dtype():
+                return "Int", {"int_val": SCALAR_TYPES[arg][1]}
+            case float():
+                return "Double", {"double_val": arg if math.isfinite(arg) else str(arg)}
+            case str():
+                return "String", {"string_val": arg}
+        if not any(isinstance(item, Value) for item in arg):
+            return "IntList", {"items": [*map(self.index, arg)]}
+        items = [-1 if item is None else self.index(item) for item in arg]
+        return "OptionalTensorList" if isinstance(arg, OptionalTensors) else "TensorList", {"items": items}
+
+    def _tensor(self, value: Value) -> Json:
+        tensor = {
+            "scalar_type": SCALAR_TYPES[value.dtype][0],
+            "sizes": [dims.evaluate(dim, self._bounds) for dim in value.shape],
+            "dim_order": list(range(len(value.shape))),
+            "shape_dynamism": "DYNAMIC_BOUND" if any(map(dims.is_dynamic, value.shape)) else "STATIC",
+        }
+        if value.root.constant:
+            return tensor | {"data_buffer_idx": value.root.constant}
+        high, low = divmod(self._offsets[value.root] + value.offset, 2**32)
+        return tensor | {"allocation_info": {"memory_id": 1, "memory_offset_low": low, "memory_offset_high": high}}

@@ -1,0 +1,169 @@
+"""What is in a .pte, whoever wrote it, and what would stop the stock runners from using it."""
+
+import collections
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from etkit.pte.file import read_program
+from etkit.pte.schema import SCALAR_TYPES, XNNPACK_BACKEND, Json, portable_kernels
+
+_DTYPES = {name: dtype for dtype, (name, _) in SCALAR_TYPES.items()}
+# The libraries of the stock apps, by the namespace of the operators that they hold.
+_LIBRARIES = {
+    "aten": "kernels_optimized",
+    "dim_order_ops": "kernels_optimized",
+    "llama": "kernels_llm",
+    "quantized_decomposed": "kernels_quantized",
+}
+_OPTIMIZED_ONLY = {"linear.out", "_fft_c2r.out", "_fft_r2c.out"}
+_BUILT_IN = {"aten::_local_scalar_dense", "aten::sym_numel", "aten::sym_size.int"}
+
+
+@dataclass
+class MethodSummary:
+    inputs: list[Any]
+    outputs: list[Any]
+    delegate_calls: int
+    kernel_calls: dict[str, int]  # operators outside the delegate
+    planned_bytes: int
+    cache_bytes: int  # the part of `planned_bytes` that cache-update operators write
+
+
+@dataclass
+class Summary:
+    methods: dict[str, MethodSummary]
+    constants: dict[str, Any]
+    bytes: dict[str, int]
+    delegated_bytes: int  # once loaded: a table that the file holds once is then also there as a packed head
+    backends: list[str]
+    operators: list[str]
+    libraries: list[str]
+    problems: list[str]
+
+
+def summarize(path: Path) -> Summary:
+    program = read_program(path)
+    plans = program["execution_plan"]
+    is_constant = {plan["name"]: not plan.get("inputs") and not plan["chains"][0].get("instructions") for plan in plans}
+    methods = {plan["name"]: _method(plan) for plan in plans if not is_constant[plan["name"]]}
+    results = {
+        plan["name"]: [_value(plan["values"][i]) for i in plan["outputs"]]
+        for plan in plans
+        if is_constant[plan["name"]]
+    }
+    operators = sorted({name for method in methods.values() for name in method.kernel_calls})
+    backends = sorted({delegate["id"] for plan in plans for delegate in plan.get("delegates", [])})
+    libraries = {_LIBRARIES.get(name.split("::")[0]) for name in operators} | {
+        "backend_xnnpack" if XNNPACK_BACKEND in backends else None
+    }
+    parts, delegated = _bytes(program, path.stat().st_size)
+    summary = Summary(
+        methods=methods,
+        constants={name: values[0] if len(values) == 1 else values for name, values in results.items()},
+        bytes=parts,
+        delegated_bytes=delegated,
+        backends=backends,
+        operators=operators,
+        libraries=["executorch", "executorch_llm", *sorted(filter(None, libraries))],
+        problems=[],
+    )
+    summary.problems = _missing_code(summary) + _contract_problems(summary)
+    return summary
+
+
+def _value(value: Json) -> Any:
+    fields = value.get("val", {})
+    if value["val_type"] == "Tensor":
+        dtype = str(_DTYPES.get(fields["scalar_type"], fields["scalar_type"])).removeprefix("torch.")
+        return {"dtype": dtype, "shape": fields.get("sizes", []), "dynamic": fields["shape_dynamism"] != "STATIC"}
+    return next(iter(fields.values()), None)
+
+
+def _method(plan: Json) -> MethodSummary:
+    instructions = [instruction for chain in plan["chains"] for instruction in chain.get("instructions", [])]
+    names = [".".join(filter(None, (op["name"], op.get("overload")))) for op in plan.get("operators", [])]
+    calls = [
+        (names[i["instr_args"]["op_index"]], i["instr_args"]["args"])
+        for i in instructions
+        if i["instr_args_type"] == "KernelCall"
+    ]
+    caches = [plan["values"][args[1]]["val"] for name, args in calls if name.startswith("llama::update_cache")]
+    return MethodSummary(
+        inputs=[_value(plan["values"][index]) for index in plan.get("inputs", [])],
+        outputs=[_value(plan["values"][index]) for index in plan.get("outputs", [])],
+        delegate_calls=sum(instruction["instr_args_type"] == "DelegateCall" for instruction in instructions),
+        kernel_calls=dict(collections.Counter(name for name, _ in calls).most_common()),
+        planned_bytes=sum(plan.get("non_const_buffer_sizes", [])[1:]),
+        cache_bytes=sum(math.prod(cache["sizes"]) * _DTYPES[cache["scalar_type"]].itemsize for cache in caches),
+    )
+
+
+def _bytes(program: Json, total: int) -> tuple[dict[str, int], int]:
+    segments = program.get("segments", [])
+    has_constants = program.get("constant_segment", {}).get("offsets")
+    constants = (
+        segments[program["constant_segment"]["segment_index"]]
+        if has_constants and segments
+        else {"offset": 0, "size": 0}
+    )
+    named = [segments[index] for index in {entry["segment_index"] for entry in program.get("named_data", [])}]
+    own = sum(
+        segment["size"] for segment in named if not 0 <= segment["offset"] - constants["offset"] < constants["size"]
+    )
+    parts = {"delegated weights": own, "tables and constants": constants["size"]}
+    return parts | {"program and delegate graphs": total - sum(parts.values())}, sum(
+        segment["size"] for segment in named
+    )
+
+
+def _missing_code(summary: Summary) -> list[str]:
+    def is_stock(name: str) -> bool:
+        namespace, _, operator = name.partition("::")
+        if namespace == "aten":
+            return name in _BUILT_IN or operator in portable_kernels() or operator in _OPTIMIZED_ONLY
+        return namespace == "executorch_prim" or namespace in _LIBRARIES
+
+    problems = [f"The stock apps have no kernel for {name}." for name in summary.operators if not is_stock(name)]
+    return problems + [
+        f"It needs the backend {name}, and not only XNNPACK." for name in summary.backends if name != XNNPACK_BACKEND
+    ]
+
+
+def _contract_problems(summary: Summary) -> list[str]:
+    methods, constants = summary.methods, summary.constants
+    decoder = methods.get("text_decoder") or methods.get("forward")
+    if decoder is None or len(decoder.inputs) != 2:
+        return ["It has no `forward` or `text_decoder` of two inputs, so it is not for the LLM runners."]
+    checks = {
+        "`get_max_seq_len` is missing: the runner can't be created.": "get_max_seq_len" not in constants,
+        "`get_eos_ids` is missing: the runner guesses a stop token, and may run past the end of the turn.": "get_eos_ids"
+        not in constants,
+        "`get_eos_ids` returns a tensor, where the runner needs scalars.": isinstance(
+            constants.get("get_eos_ids"), dict
+        ),
+        "`enable_dynamic_shape` is not set: the prompt is read a token at a time.": not constants.get(
+            "enable_dynamic_shape"
+        ),
+        "The decoder has more than one output: the runner aborts.": len(decoder.outputs) != 1,
+        "`token_embedding` is missing.": "text_decoder" in methods and "token_embedding" not in methods,
+        "It has no encoder, which the multimodal runner needs in the same file.": (
+            "text_decoder" in methods and not methods.keys() & {"vision_encoder", "audio_encoder"}
+        ),
+    }
+    problems = [problem for problem, found in checks.items() if found]
+    tokens, logits = (
+        value["shape"] if isinstance(value, dict) else [] for value in (decoder.inputs[0], decoder.outputs[0])
+    )
+    advertised = constants.get("get_max_seq_len")
+    if (
+        len(tokens) > 1
+        and constants.get("enable_dynamic_shape")
+        and isinstance(advertised, int)
+        and tokens[1] < advertised
+    ):
+        problems.append(f"It advertises {advertised} tokens a call, and takes {tokens[1]}.")
+    if len(logits) == 2 and logits[0] > 1:
+        problems.append("Its logits are [S, V], of which the runner samples the first row.")
+    return problems

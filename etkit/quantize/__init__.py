@@ -1,0 +1,1 @@
+"""Choose each matrix's scheme, and turn its weights into integers."""

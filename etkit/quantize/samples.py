@@ -1,0 +1,123 @@
+"""The calibration samples: etkit's own text with synthetic media, or the user's file."""
+
+import functools
+import itertools
+import json
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from etkit import synthetic
+from etkit.errors import UsageError
+from etkit.graph.evaluate import run
+from etkit.graph.ir import Graph
+from etkit.runtime.prompts import Inputs, Message, Prompter
+from etkit.runtime.stitching import Stitcher, read_prompt
+from etkit.text import open_text
+
+LENGTH = 512  # positions of one sample, beside one unit of media
+_MEDIA_POSITIONS = 750  # of the built-in samples
+_BLOCK_CHARACTERS = 1600
+_FEWEST_POSITIONS = 256
+_MEDIA_QUESTIONS = [
+    "Describe this briefly.",
+    "What stands out here?",
+    "Write down any words in this.",
+    "Is a person present?",
+]
+_MEDIA_ANSWERS = [
+    "There is an uneven background, and a few clear forms stand in front of it.",
+    "The contrast between the calm parts and the busy ones stands out most.",
+    "I can make out only a few short words, and I can't be sure of them.",
+    "No, there doesn't seem to be anyone. It is mostly texture and noise.",
+]
+
+
+def read_samples(file: str | None, prompter: Prompter, length: int, budget: int) -> list[Inputs]:
+    """Samples of at most `length` positions, until they have `budget` together."""
+    samples, total = [], 0
+    for inputs in _built_in(prompter) if file is None else _from_file(Path(file).expanduser(), prompter):
+        for part in _parts(inputs, prompter, length):
+            samples.append(part)
+            total += part["input_ids"].shape[1]
+        if total >= budget:
+            break
+    if total < min(_FEWEST_POSITIONS, length):
+        raise UsageError(
+            f"{file} has {total} tokens, too few to calibrate on.",
+            "Give a few thousand words, or leave out --calibration.",
+        )
+    return samples
+
+
+def decoder_inputs(inputs: Inputs, prompter: Prompter, graphs: Mapping[str, Graph], length: int) -> Iterator[Tensor]:
+    """A sample as the decoder takes it, with its media through the float encoder."""
+    if prompter.media is None:
+        yield inputs["input_ids"]
+        return
+    prompt = read_prompt(inputs, prompter.media)
+    stitcher = Stitcher(prompt, {name: functools.partial(run, graph) for name, graph in graphs.items()}, prompter.media)
+    with torch.inference_mode():
+        yield from (stitcher.embed(chunk) for chunk in prompt.chunks(0, length, prompter.media.bidirectional))
+
+
+def _parts(inputs: Inputs, prompter: Prompter, length: int) -> Iterator[Inputs]:
+    if prompter.media and prompter.media.input_name in inputs:
+        yield inputs
+    else:
+        yield from ({"input_ids": ids} for ids in inputs["input_ids"].split(length, dim=1) if ids.shape[1] > 1)
+
+
+def _built_in(prompter: Prompter) -> Iterator[Inputs]:
+    if media := prompter.media:
+        for seed in range(min(12, -(-_MEDIA_POSITIONS // media.tokens_per_unit))):
+            files = prompter.read(**{"audio" if media.audio else "images": [synthetic.sample(media, seed)]})
+            turns = [Message("user", _MEDIA_QUESTIONS[seed % 4], files), Message("assistant", _MEDIA_ANSWERS[seed % 4])]
+            yield prompter.chat(turns, reply=False, **media.single_unit_options)
+    for sample in tomllib.loads(Path(__file__).with_name("calibration.toml").read_text(encoding="utf-8"))["samples"]:
+        texts = [text.strip() for text in sample["turns"]]
+        turns = [Message(role, text) for role, text in zip(itertools.cycle(["user", "assistant"]), texts)]
+        yield (
+            prompter.chat(turns, reply=False)
+            if len(turns) > 1 and prompter.has_template
+            else prompter.raw("\n\n".join(texts))
+        )
+
+
+def _from_file(path: Path, prompter: Prompter) -> Iterator[Inputs]:
+    with open_text(path) as file:
+        if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
+            while block := file.read(_BLOCK_CHARACTERS) + file.readline(_BLOCK_CHARACTERS):
+                yield from [prompter.raw(block.strip())] if block.strip() else []
+            return
+        for number, line in enumerate(file, 1):
+            try:
+                yield from [_conversation(json.loads(line), path.parent, prompter)] if line.strip() else []
+            except UsageError as error:
+                raise UsageError(f"{path}, line {number}: {error}") from error
+            except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
+                raise UsageError(
+                    f"{path}, line {number}, is not a sample.",
+                    'Write one JSON object a line: {"text": ...}, or {"messages": [{"role": ..., "content": ...}]}.',
+                ) from error
+
+
+def _conversation(record: Any, folder: Path, prompter: Prompter) -> Inputs:
+    if "messages" not in record:
+        return prompter.raw(record["text"])
+    messages = []
+    for turn in record["messages"]:
+        content = turn.get("content") or ""
+        parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        files = {
+            kind: [folder / (part.get("path") or part[kind]) for part in parts if part["type"] == kind]
+            for kind in ("image", "audio")
+        }
+        text = "".join(part["text"] for part in parts if part["type"] not in files)
+        extra = {key: value for key, value in turn.items() if key not in ("role", "content")}
+        messages.append(Message(turn["role"], text, prompter.read(files["image"], files["audio"]), extra))
+    return prompter.chat(messages, reply=messages[-1].role != "assistant", tools=record.get("tools"))

@@ -1,0 +1,88 @@
+"""The weight formats that XNNPACK accelerates on Arm and x86, all symmetric and used with int8 activations."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_SMALLEST_SCALE = 1e-12  # XNNPACK rejects a scale that is zero or subnormal
+_CLIPPING = (1.0, 0.94, 0.88, 0.82, 0.76, 0.68)  # the shares of a group's range that the scale search tries
+
+
+@dataclass(frozen=True)
+class Scheme:
+    bits: int  # 32 is float
+    group: int | None = None  # inputs to a scale; None is one scale for each output channel
+
+    def __str__(self) -> str:
+        return "float32" if self.bits == 32 else f"int{self.bits}" + (f"/{self.group}" if self.group else "")
+
+    def fitted(self, width: int) -> "Scheme":
+        """The nearest scheme that a matrix of this input width can have, and never a less exact one."""
+        if self.bits != 4:
+            return self
+        if self.group is None:
+            return self if width % 2 == 0 else INT8
+        return next((Scheme(4, group) for group in range(self.group, 0, -32) if width % group == 0), INT8)
+
+    def size(self, rows: int, width: int) -> int:
+        """Bytes, with the scales."""
+        scales = 0 if self.bits == 32 else 2 * width // self.group if self.group else 4
+        return rows * (width * self.bits // 8 + scales)
+
+
+FLOAT, INT8 = Scheme(32), Scheme(8)
+
+
+@dataclass
+class Quantized:
+    """A matrix as the file holds it."""
+
+    scheme: Scheme
+    data: Tensor  # int8 [rows, width]; or uint8 [rows, width / 2] of q + 8, low nibble first
+    scales: Tensor  # [rows, groups]: bfloat16 for groups, float32 for channels
+
+    @classmethod
+    def pack(cls, scheme: Scheme, levels: Tensor, scales: Tensor) -> "Quantized":
+        data = levels.to(torch.int8)
+        if scheme.bits == 4:
+            nibbles = (data + 8).view(torch.uint8)
+            data = nibbles[:, 0::2] | nibbles[:, 1::2] << 4
+        return cls(scheme, data.contiguous(), scales.to(torch.bfloat16 if scheme.group else torch.float32).contiguous())
+
+    def dequantized(self) -> Tensor:
+        levels = self.data
+        if self.scheme.bits == 4:
+            levels = torch.stack([levels & 15, levels >> 4], -1).view(torch.int8) - 8
+        return (levels.reshape(*self.scales.shape, -1) * self.scales.float()[..., None]).flatten(1)
+
+
+def to_levels(weight: Tensor, scales: Tensor, bits: int) -> Tensor:
+    return (weight / scales).round_().clamp_(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+
+
+def choose_scales(groups: Tensor, scheme: Scheme, importance: Tensor | None) -> Tensor:
+    """Scales [..., 1] for weights [..., group]. With `importance` for each input, those of least weighted error."""
+
+    def storable(scales: Tensor) -> Tensor:
+        scales = scales.clamp(min=_SMALLEST_SCALE)
+        return scales.bfloat16().float() if scheme.group else scales
+
+    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    if scheme.bits == 8:
+        return storable(torch.maximum(-low, high) / 127)
+    full_range = torch.maximum(low / -8, high / 7)
+    if importance is None:
+        return storable(full_range)
+    best, least = full_range, torch.full_like(full_range, torch.inf)
+    for share in _CLIPPING if scheme.group else torch.linspace(1, 0.3, 15).tolist():
+        scales = storable(full_range * share)
+        error = to_levels(groups, scales, 4).mul_(scales).sub_(groups).square_().mul_(importance).sum(-1, keepdim=True)
+        best, least = torch.where(error < least, scales, best), torch.minimum(error, least)
+    return best
+
+
+def round_to_nearest(weight: Tensor, scheme: Scheme, importance: Tensor | None = None) -> Quantized:
+    groups = weight.reshape(len(weight), -1, scheme.group or weight.shape[1])
+    scales = choose_scales(groups, scheme, None if importance is None else importance.reshape(groups.shape[1:]))
+    return Quantized.pack(scheme, to_levels(groups, scales, scheme.bits).flatten(1), scales[..., 0])
