@@ -1,0 +1,1 @@
+"""The folder that an export produces, and what it says about itself."""

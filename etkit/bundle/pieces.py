@@ -1,0 +1,65 @@
+"""The chat template as fixed pieces of text, since nothing on a device applies one.
+
+They are cut out of real prompts that hold marker words, so they are right for templates written in code too.
+"""
+
+import re
+from typing import Any
+
+from etkit import synthetic
+from etkit.errors import UsageError
+from etkit.runtime.prompts import Message, Prompter
+
+_SYSTEM, _EARLIER, _REPLY, _TEXT, _UNIT = "Systemword", "Earlierword", "Replyword", "Textword", "\0"
+Examples = list[tuple[str, list[int]]]  # text, and the ids that transformers has for it
+
+
+def prompt_pieces(prompter: Prompter) -> tuple[dict[str, Any], Examples]:
+    """The pieces of each form of turn that the template allows, and prompts to try a tokenizer on."""
+    history = [Message("user", _EARLIER), Message("assistant", _REPLY)]
+    starts = {"first": [], "later": history} | (
+        {"first_with_system": [Message("system", _SYSTEM)]} if prompter.has_template else {}
+    )
+    endings: dict[str, list[Any]] = {"": []}
+    if media := prompter.media:
+        unit = synthetic.sample(media, 0, 0.1)
+        files = prompter.read(**{"audio" if media.audio else "images": [unit]})
+        endings["_with_media"] = files * 2
+    forms, texts, examples = {}, {}, []
+    for start, before in starts.items():
+        for ending, files in endings.items():
+            try:
+                text, ids = _rendered(prompter, [*before, Message("user", _TEXT, files)])
+            except UsageError:  # the template has no such turn
+                continue
+            texts[start + ending] = text
+            examples += [] if files else [(text, ids)]
+            if pieces := _cut(text.partition(_REPLY)[2] if before is history else text, start, bool(files)):
+                forms[(start + ending).replace("system_with", "system_and")] = pieces
+    # Some templates write earlier turns differently from the latest: they drop its reasoning, say.
+    earlier = texts.get("later", "").partition(_REPLY)[0].replace(_EARLIER, _TEXT)
+    return {"turns": forms, "history_is_rewritten": earlier.rstrip(" ") != texts.get("first", "").rstrip(" ")}, examples
+
+
+def _rendered(prompter: Prompter, messages: list[Message]) -> tuple[str, list[int]]:
+    media = prompter.media
+    ids = prompter.chat(messages, **(media.single_unit_options if media else {}))["input_ids"][0].tolist()
+    text = prompter.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+    if media and messages[-1].media:
+        placeholder = prompter.tokenizer.convert_ids_to_tokens(media.placeholder_id)
+        count = ids.count(media.placeholder_id) // len(messages[-1].media)
+        text = re.sub(f"(?:{re.escape(placeholder)}){{{count}}}", _UNIT, text)
+        # An app writes this itself, after a picture's tiles.
+        text = text.replace(media.preparation.get("before_thumbnail", "") + _UNIT, _UNIT)
+    return text, ids
+
+
+def _cut(text: str, start: str, has_media: bool) -> dict[str, str] | None:
+    marks = {"before_system": _SYSTEM} if start == "first_with_system" else {}
+    marks |= {"before_media": _UNIT, "between_media": _UNIT} if has_media else {}
+    pieces = {}
+    for name, mark in (marks | {"before_text": _TEXT}).items():
+        pieces[name], found, text = text.partition(mark)
+        if not found:  # the template drops this part, or moves it
+            return None
+    return pieces | {"after_text": text}

@@ -1,0 +1,142 @@
+"""The commands that check, time and describe a bundle."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from etkit.cli.export import TrustRemoteCode
+from etkit.cli.output import describe_fidelity, describe_memory, say, say_json, say_table
+from etkit.cli.run import AsJson, Bundle, Clips, Images
+from etkit.errors import UsageError
+
+
+def verify(
+    bundle: Bundle,
+    model: Annotated[
+        str | None, Option(help="The original checkpoint. [default: the one that the bundle names]")
+    ] = None,
+    prompt: Annotated[
+        list[str] | None, Option(help="Your own prompt, in place of the standard ones. Repeatable.")
+    ] = None,
+    image: Images = None,
+    audio: Clips = None,
+    steps: Annotated[int, Option(min=1, help="Tokens to generate for each of your prompts.")] = 64,
+    text: Annotated[Path | None, Option(help="A text to score: perplexity, KL and top-1 agreement.")] = None,
+    max_tokens: Annotated[int, Option(min=1, help="How much of --text to score.")] = 4096,
+    report: Annotated[Path | None, Option(help="An HTML file to write.")] = None,
+    no_stock: Annotated[bool, Option("--no-stock", help="Don't drive ExecuTorch's own runner.")] = False,
+    trust_remote_code: TrustRemoteCode = False,
+    as_json: AsJson = False,
+) -> None:
+    """Compare a bundle with the unmodified transformers model. Exits with 1 if they differ too much."""
+    from etkit import progress
+    from etkit.verification import verify as verifying
+
+    with progress.shown():
+        verdict = verifying.verify(
+            bundle, model, prompts=prompt or [], images=image or [], audio=audio or [], steps=steps, text=text,
+            max_tokens=max_tokens, report=report, stock=not no_stock, trust_remote_code=trust_remote_code,
+        )  # fmt: skip
+    say_json(verdict.to_dict()) if as_json else _say_verdict(verdict.to_dict())
+    raise typer.Exit(0 if verdict.passed else 1)
+
+
+def _say_verdict(verdict: dict[str, Any]) -> None:
+    header = ("case", "positions", "logit error", "KL", "top-1", "first different token")
+    rows = [
+        (
+            case["name"],
+            case["positions"],
+            f"{case['max_logit_error']:.2g}",
+            f"{case['kl']:.2g}",
+            f"{case['top1']:.0%}",
+            case["first_different_token"] or "-",
+        )
+        for case in verdict["cases"]
+    ]
+    say_table([header, *rows])
+    say(f"In all: {describe_fidelity(verdict)}")
+    if text := verdict["text"]:
+        say(
+            f"Text, {text['positions']:,} tokens: perplexity {text['perplexity']:.2f} (original {text['reference_perplexity']:.2f}), "
+            f"KL {text['kl']:.3g} (99th percentile {text['kl_p99']:.3g}), top-1 {text['top1']:.1%}"
+        )
+    if (stock := verdict["stock_runner"]) and not stock["problem"]:
+        say(f"runners/{stock['program']} agrees with the Python runner.")
+    say("\n".join(f"Failed: {failure}" for failure in verdict["failures"]) or "Passed.")
+
+
+def bench(
+    bundle: Bundle,
+    runs: Annotated[int, Option(min=1, help="Times to repeat each measurement.")] = 5,
+    profile: Annotated[bool, Option("--profile", help="Also show a token's time by operator and delegate.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Time a bundle on this machine: medians, with the lowest and highest of the runs."""
+    from etkit import progress
+    from etkit.runtime.bench import measure, profile_decode
+
+    with progress.shown():
+        results: dict[str, Any] = measure(bundle.expanduser(), runs)
+        operators = profile_decode(bundle.expanduser()) if profile else {}
+    if as_json:
+        say_json(results | ({"profile": operators} if profile else {}))
+        return
+    say_table(
+        [
+            (name.replace("_", " "), f"{r['median']:,.4g}", f"({r['min']:,.4g} to {r['max']:,.4g})")
+            for name, r in results.items()
+        ]
+    )
+    for phase, times in operators.items():
+        say(f"\nMilliseconds for {phase}:")
+        say_table([(name, f"{time:.3f}") for name, time in times.items()], "  ")
+
+
+def inspect(
+    path: Annotated[Path, Argument(help="A bundle's folder, or anyone's .pte file.")], as_json: AsJson = False
+) -> None:
+    """Show a .pte's methods, bytes, operators and memory, and what would stop the stock runners."""
+    from etkit.bundle.manifest import open_bundle
+    from etkit.pte.summary import summarize
+
+    path = path.expanduser()
+    if not path.exists():
+        raise UsageError(f"{path} doesn't exist.", "Give a bundle's folder or a .pte file.")
+    manifest = open_bundle(path) if path.is_dir() else None
+    if manifest and not manifest.device:
+        raise UsageError(f"{path} is a pt2 bundle, and has no .pte.", "Its README.md lists its programs.")
+    files = [path / name for name in manifest.files if name.endswith(".pte")] if manifest else [path]
+    summaries = {file.name: summarize(file) for file in files}
+    for name, summary in summaries.items():
+        if manifest and name != "model.pte":  # an app calls these itself
+            summary.problems = []
+        elif manifest and manifest.device and not manifest.device.tokenizer.file:
+            summary.problems += manifest.device.tokenizer.notes
+    if as_json:
+        say_json({name: dataclasses.asdict(summary) for name, summary in summaries.items()})
+        return
+    for name, summary in summaries.items():
+        _say_summary(name, summary)
+
+
+def _say_summary(name: str, summary: Any) -> None:
+    def tensors(values: list[Any]) -> str:
+        return ", ".join(
+            f"{v['dtype']} {'up to ' * v['dynamic']}{v['shape']}" if isinstance(v, dict) else repr(v) for v in values
+        )
+
+    say(f"{name}: {describe_memory(summary.bytes)}")
+    for title, method in summary.methods.items():
+        say(f"  {title}({tensors(method.inputs)}) -> {tensors(method.outputs)}")
+        say(
+            f"    planned memory: {describe_memory({'cache': method.cache_bytes, 'other': method.planned_bytes - method.cache_bytes})}"
+        )
+        say(f"    {method.delegate_calls} delegate calls; outside the delegate:")
+        say_table([(count, operator) for operator, count in method.kernel_calls.items()], "      ")
+    say_table(list(summary.constants.items()), "  ")
+    say(f"  To link: {', '.join(summary.libraries)}")
+    say("\n".join(f"  Problem: {problem}" for problem in summary.problems) or "  No problems found.")

@@ -1,0 +1,56 @@
+"""The `etkit` program: its commands, and how errors end it."""
+
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from etkit.cli import examine, export, run
+from etkit.errors import EtkitError, first_line
+from etkit.quiet import DEBUG_VARIABLE, is_debugging, quiet
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (
+    export.export,
+    export.recipes,
+    run.generate,
+    run.chat,
+    run.transcribe,
+    examine.verify,
+    examine.bench,
+    examine.inspect,
+):
+    app.command()(command)
+
+
+@app.callback()
+def options(
+    debug: Annotated[bool, typer.Option("--debug", help="Show tracebacks and libraries' logs.")] = False,
+) -> None:
+    """Export Hugging Face models to ExecuTorch, and run and check the result."""
+
+
+def main() -> None:
+    if "--debug" in sys.argv:  # it is taken before or after the command
+        sys.argv.remove("--debug")
+        os.environ[DEBUG_VARIABLE] = "1"
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that an export clears up after itself
+    try:
+        with quiet():
+            app(prog_name="etkit")
+    except Exception as error:
+        if is_debugging():
+            raise
+        from etkit.cli.output import note
+
+        if isinstance(error, EtkitError):
+            note(f"Error: {error}")
+        elif isinstance(error, OSError):
+            note(
+                f"Error: {error.strerror or error}{f': {error.filename}' if error.filename else ''}.\nCheck the path and the disk."
+            )
+        else:
+            note(f"Error: {type(error).__name__}: {first_line(error)}.\nRun again with --debug for the traceback.")
+        sys.exit(getattr(error, "exit_status", 1))

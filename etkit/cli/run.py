@@ -1,0 +1,161 @@
+"""The commands that run a bundle."""
+
+import dataclasses
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from etkit.cli.output import note, say, say_json, write
+from etkit.errors import UsageError
+
+if TYPE_CHECKING:
+    from etkit.runtime.model import Model, Reply
+
+Bundle = Annotated[Path, Argument(help="A bundle's folder. Loading a pt2 bundle can run pickled code.")]
+Images = Annotated[list[Path] | None, Option("--image", help="A picture. Repeat it for more.")]
+Clips = Annotated[list[Path] | None, Option("--audio", help="A recording. Repeat it for more.")]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
+MaxNewTokens = Annotated[int, Option(min=1, help="The longest reply.")]
+System = Annotated[str | None, Option(help="A system message.")]
+Temperature = Annotated[float | None, Option(min=0, help="Sample at this temperature.")]
+TopK = Annotated[int | None, Option(min=1, help="Sample from this many tokens.")]
+TopP = Annotated[float | None, Option(min=0, max=1, help="Sample from this share of the probability.")]
+RepetitionPenalty = Annotated[float | None, Option(help="Above 1, tokens that have occurred become less likely.")]
+Seed = Annotated[int | None, Option(help="Make sampling repeatable.")]
+
+_CHAT_HELP = (
+    "Type a message. /image FILE and /audio FILE attach to the next one, /reset starts again, /quit or Ctrl-D ends."
+)
+_CUT_SHORT = {
+    "length": "The reply reached --max-new-tokens.",
+    "context": "The reply was cut short: the context is full.",
+    "interrupted": "Stopped.",
+}
+
+
+def generate(
+    bundle: Bundle,
+    prompt: Annotated[str | None, Option(help="The user's message.")] = None,
+    prompt_file: Annotated[Path | None, Option(help="A file with the message.")] = None,
+    image: Images = None,
+    audio: Clips = None,
+    system: System = None,
+    max_new_tokens: MaxNewTokens = 256,
+    raw: Annotated[bool, Option("--raw", help="Leave out the chat template.")] = False,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    repetition_penalty: RepetitionPenalty = None,
+    seed: Seed = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print a reply to one prompt: greedy, unless a sampling option is given."""
+    if prompt is not None and prompt_file:
+        raise UsageError("--prompt and --prompt-file are both given.", "Give one of them.")
+    if not (prompt_file or image or audio or (prompt or "").strip()):
+        raise UsageError("The prompt is empty.", "Pass --prompt TEXT or --prompt-file FILE.")
+    if raw and system:
+        raise UsageError("--system needs the chat template, which --raw leaves out.", "Give one of them.")
+    model = _load(bundle)
+    from etkit.runtime.prompts import Message
+
+    prompter = model.prompter
+    text = prompter.read_text(prompt_file) if prompt_file else prompt or ""
+    media = prompter.read(image or [], audio or [])
+    turns = [*([Message("system", system)] if system else []), Message("user", text, media)]
+    inputs = prompter.raw(text, media) if raw else prompter.chat(turns)
+    options = _sampling(seed, temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=repetition_penalty)
+    _finish(model.reply(inputs, None if as_json else write, max_new_tokens=max_new_tokens, **options), as_json)
+
+
+def transcribe(
+    bundle: Bundle,
+    file: Annotated[Path, Argument(help="WAV, FLAC, MP3, OGG or M4A.")],
+    language: Annotated[str | None, Option(help="A code such as en. [default: the model detects it]")] = None,
+    max_new_tokens: Annotated[int | None, Option(min=1, help="[default: the rest of the context]")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print the words of a recording."""
+    options = {"max_new_tokens": max_new_tokens} if max_new_tokens else {}
+    _finish(_load(bundle).transcribe(file, language, None if as_json else write, **options), as_json)
+
+
+def chat(
+    bundle: Bundle,
+    system: System = None,
+    max_new_tokens: MaxNewTokens = 512,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    repetition_penalty: RepetitionPenalty = None,
+    seed: Seed = None,
+) -> None:
+    """Talk with a bundle. Ctrl-C stops a reply and keeps the conversation."""
+    model = _load(bundle)
+    conversation = model.chat(system)
+    options = _sampling(seed, temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=repetition_penalty)
+    attached: dict[str, list[Any]] = {"images": [], "audio": []}
+    note(_CHAT_HELP)
+    while (line := _next_line()) not in (None, "/quit"):
+        command, _, name = (line or "").partition(" ")
+        try:
+            if command in ("/image", "/audio"):
+                kind = "images" if command == "/image" else "audio"
+                attached[kind] += model.prompter.read(**{kind: [name.strip().strip("\"'")]})
+            elif line == "/reset":
+                conversation, attached = model.chat(system), {"images": [], "audio": []}
+            elif line:
+                files, attached = attached, {"images": [], "audio": []}
+                reply = conversation.send(
+                    line, files["images"], files["audio"], write, max_new_tokens=max_new_tokens, **options
+                )
+                _end_reply(reply)
+        except UsageError as error:
+            note(f"Error: {error}")
+        except KeyboardInterrupt:
+            note(_CUT_SHORT["interrupted"])
+
+
+def _next_line() -> str | None:
+    try:
+        if sys.stdin.isatty():
+            write("> ", sys.stderr)
+        return input().removeprefix("\N{BYTE ORDER MARK}").strip()
+    except EOFError:
+        return None
+    except KeyboardInterrupt:
+        note("\n/quit or Ctrl-D ends the chat.")
+        return ""
+
+
+def _load(bundle: Path) -> "Model":
+    from etkit.bundle.manifest import read_manifest
+
+    read_manifest(bundle.expanduser())  # a wrong folder is answered before the slow imports
+    from etkit.runtime.model import load
+
+    return load(bundle)
+
+
+def _sampling(seed: int | None, **given: float | None) -> dict[str, Any]:
+    import torch
+
+    torch.seed() if seed is None else torch.manual_seed(seed)
+    options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    if options.get("temperature") == 0:
+        return {name: value for name, value in options.items() if name == "repetition_penalty"}
+    return options | {"do_sample": bool(options.keys() - {"repetition_penalty"})}
+
+
+def _end_reply(reply: "Reply") -> None:
+    say()
+    if reply.finish_reason in _CUT_SHORT:
+        note(_CUT_SHORT[reply.finish_reason])
+
+
+def _finish(reply: "Reply", as_json: bool) -> None:
+    say_json(dataclasses.asdict(reply)) if as_json else _end_reply(reply)
+    if reply.finish_reason == "interrupted":
+        raise KeyboardInterrupt

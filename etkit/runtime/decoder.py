@@ -1,0 +1,68 @@
+"""The decoder and its cache: prefill in chunks, then a token at a time."""
+
+from collections.abc import Hashable, Mapping
+
+import torch
+from torch import Tensor
+
+from etkit.bundle.manifest import Manifest
+from etkit.errors import UsageError
+from etkit.runtime.programs import Function
+from etkit.runtime.stitching import Prompt, Stitcher
+
+
+class Decoder:
+    def __init__(self, programs: Mapping[str, Function], manifest: Manifest) -> None:
+        self._programs, self._media, self._limits = programs, manifest.media, manifest.limits
+        self._vocab_size = manifest.vocab_size
+        self._prompt = Prompt(torch.empty(0, dtype=torch.int64), [])
+        self._keys: list[Hashable] = []  # what the cache holds at each position
+        self._reached = 0  # the furthest position written since position 0, by a call that finished or not
+        self._long = False  # LongRoPE's second set of frequencies is in use
+        self.prefilled = 0  # the positions that the last prefill had to compute
+
+    def prefill(self, prompt: Prompt, reuse: bool = False) -> Tensor:
+        """Logits [1, V] after `prompt`. With `reuse`, its start is taken from the cache as far as that has it."""
+        length, limits = len(prompt.input_ids), self._limits
+        if length > limits.context:
+            raise UsageError(
+                f"The prompt takes {length:,} positions, and this bundle's context is {limits.context:,}.",
+                "Shorten it, or export with a larger --context.",
+            )
+        text = prompt.input_ids[prompt.input_ids != self._media.placeholder_id] if self._media else prompt.input_ids
+        if len(outside := text[(text < 0) | (text >= self._vocab_size)]):
+            raise UsageError(
+                f"The token id {int(outside[0])} is not in this model's vocabulary.", "Use the bundle's tokenizer."
+            )
+        keys, long = prompt.keys(), length > (limits.recompute_after or length)
+        start = self._reusable(prompt, keys) if reuse and long == self._long else 0
+        self._prompt, self._keys, self._long, self.prefilled = prompt, keys[:start], long, length - start
+        self._reached = self._reached if start else 0
+        stitcher = self._media and Stitcher(prompt, self._programs, self._media)
+        for chunk in prompt.chunks(start, limits.max_input_length, bool(self._media and self._media.bidirectional)):
+            logits = self._call(stitcher.embed(chunk) if stitcher else prompt.input_ids[None, chunk], keys[chunk])
+        return logits
+
+    def step(self, token: int) -> Tensor:
+        """Logits [1, V] after one more token."""
+        if len(self._keys) == self._limits.recompute_after:  # as transformers does, with the other frequencies
+            added = torch.tensor([*self._keys[len(self._prompt.input_ids) :], token])
+            return self.prefill(Prompt(torch.cat([self._prompt.input_ids, added]), self._prompt.units))
+        ids = torch.tensor([[token]])
+        return self._call(self._programs["token_embedding"](ids) if self._media else ids, [token])
+
+    def _call(self, inputs: Tensor, keys: list[Hashable]) -> Tensor:
+        start, stop = len(self._keys), len(self._keys) + len(keys)
+        self._reached = max(self._reached, stop)
+        position = torch.arange(start, stop)
+        logits = self._programs["text_decoder" if self._media else "forward"](
+            inputs, -1 - position if self._long else position
+        )
+        self._keys += keys
+        return logits[0, :, : self._vocab_size].float()
+
+    def _reusable(self, prompt: Prompt, keys: list[Hashable]) -> int:
+        pairs = list(zip(self._keys, keys[:-1], strict=False))  # the last position is computed for its logits
+        same = prompt.unit_start(next((index for index, (a, b) in enumerate(pairs) if a != b), len(pairs)))
+        rewind = self._limits.max_rewind
+        return same if rewind is None or self._reached - same <= rewind else 0

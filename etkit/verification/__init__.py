@@ -1,0 +1,1 @@
+"""Compare a written bundle with the unmodified transformers model."""

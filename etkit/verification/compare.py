@@ -1,0 +1,130 @@
+"""Run a case through the bundle and then the original, and say which part is at fault if they differ."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from etkit.bundle.manifest import Manifest
+from etkit.runtime.decoder import Decoder
+from etkit.runtime.model import Model
+from etkit.runtime.programs import Function
+from etkit.runtime.stitching import read_prompt
+from etkit.verification.cases import Case
+from etkit.verification.metrics import Errors, Tolerance
+
+_SLACK_OF_ONE_CASE = 2  # a few positions' mean KL scatters more than that of all cases together
+
+
+@dataclass
+class Run:
+    """What the bundle did on a case."""
+
+    case: Case
+    tokens: list[int] = field(default_factory=list)
+    logits: list[Tensor] = field(default_factory=list)
+    calls: dict[str, list[Tensor]] = field(default_factory=dict)  # the encoder's outputs, and the decoder's inputs
+
+
+@dataclass
+class Result:
+    name: str
+    errors: Errors
+    prompt_tokens: int
+    tokens: list[int]
+    reference_tokens: list[int]  # the original's choice at each step, given the same tokens before it
+    is_free: bool  # the bundle chose the tokens
+    encoder_error: float | None = None
+    fault: str | None = None  # "encoder", "stitching", "prefill" or "decode"
+    fault_position: int | None = None
+
+
+class _Watched(dict[str, Function]):
+    def __init__(self, programs: Mapping[str, Function], calls: dict[str, list[Tensor]]) -> None:
+        self._programs, self._calls = programs, calls
+
+    def __missing__(self, name: str) -> Callable[..., Tensor]:
+        def call(*inputs: Tensor) -> Tensor:
+            output = self._programs[name](*inputs)
+            self._calls.setdefault(name, []).append(output if name.endswith("encoder") else inputs[0])
+            return output
+
+        return call
+
+
+def run_bundle(model: Model, case: Case) -> Run:
+    run, manifest = Run(case), model.manifest
+    decoder, prompt = Decoder(_Watched(model.programs, run.calls), manifest), read_prompt(case.inputs, manifest.media)
+    steps = min(case.steps, len(case.forced or range(case.steps)), manifest.limits.context + 1 - len(prompt.input_ids))
+    with model.programs.threads(), torch.no_grad():
+        run.logits.append(decoder.prefill(prompt))
+        while True:
+            run.tokens.append(case.forced[len(run.tokens)] if case.forced else int(run.logits[-1].argmax()))
+            # The original would look for media to put in a generated placeholder's place.
+            is_placeholder = manifest.media and run.tokens[-1] == manifest.media.placeholder_id
+            if (
+                len(run.tokens) >= steps
+                or is_placeholder
+                or (not case.forced and run.tokens[-1] in manifest.stop_tokens)
+            ):
+                return run
+            run.logits.append(decoder.step(run.tokens[-1]))
+
+
+def reference_logits(
+    reference: Any, inputs: Mapping[str, Any], tokens: list[int], recompute_after: int | None
+) -> Tensor:
+    """The original's logits before each of `tokens`, in one pass: each weight is read once."""
+    start = inputs["input_ids"].shape[1]
+    if recompute_after and start <= recompute_after < start + len(tokens) - 1:
+        before = reference_logits(reference, inputs, tokens[: recompute_after - start + 1], None)
+        return torch.cat([before, reference_logits(reference, inputs, tokens, None)[len(before) :]])
+    added = torch.tensor([tokens[:-1]], dtype=torch.int64)
+    tails = {"input_ids": added, "attention_mask": torch.ones_like(added)}
+    tails |= dict.fromkeys(("token_type_ids", "mm_token_type_ids"), torch.zeros_like(added))
+    longer = {name: torch.cat([value, tails[name]], 1) if name in tails else value for name, value in inputs.items()}
+    with torch.inference_mode():
+        return reference(**longer, use_cache=False, logits_to_keep=len(tokens)).logits[0, -len(tokens) :].float()
+
+
+def compare(run: Run, reference: Any, manifest: Manifest) -> Result:
+    seen: list[Tensor] = []
+    decoder = reference.get_decoder() if manifest.media else reference
+    with decoder.register_forward_pre_hook(
+        lambda module, args, kwargs: seen.append(kwargs.get("inputs_embeds")), with_kwargs=True
+    ):
+        expected = reference_logits(reference, run.case.inputs, run.tokens, manifest.limits.recompute_after)
+    ids, tolerance = run.case.inputs["input_ids"][0], Tolerance.of(manifest)
+    errors = Errors.between(torch.cat(run.logits), expected)
+    result = Result(run.case.name, errors, len(ids), run.tokens, expected.argmax(-1).tolist(), run.case.forced is None)
+    if (step := errors.first_past(tolerance, _SLACK_OF_ONE_CASE)) is not None:
+        blame(result, step)
+    if manifest.media:
+        _check_embeddings(result, run, seen[0][0, : len(ids)], ids == manifest.media.placeholder_id, manifest)
+    return result
+
+
+def blame(result: Result, step: int) -> None:
+    result.fault, result.fault_position = "decode" if step else "prefill", result.prompt_tokens + step
+
+
+def _check_embeddings(result: Result, run: Run, expected: Tensor, is_media: Tensor, manifest: Manifest) -> None:
+    assert manifest.media is not None
+    limit, width = Tolerance.of(manifest).embeddings, expected.shape[1]
+    stitched = torch.cat(run.calls["text_decoder"], 1)[0, : len(expected), :width].float()
+    intended = stitched.clone()
+    if outputs := run.calls.get(manifest.media.method):
+        units = read_prompt(run.case.inputs, manifest.media).units
+        rows = [output[0, : len(unit.positions), :width] for output, unit in zip(outputs, units, strict=False)]
+        intended[is_media] = torch.cat(rows).float()
+        result.encoder_error = float((intended - expected)[is_media].norm() / expected[is_media].norm())
+    # Stitching copies, so it is exact. A text row that is off by half its length is another token's.
+    misplaced = (stitched != intended).any(-1) | ~is_media & (
+        (stitched - expected).norm(dim=-1) > 0.5 * expected.norm(dim=-1) + 1e-6
+    )
+    if result.encoder_error is not None and not result.encoder_error <= limit:
+        result.fault, result.fault_position = "encoder", int(is_media.nonzero()[0])
+    elif misplaced.any():
+        result.fault, result.fault_position = "stitching", int(misplaced.nonzero()[0])

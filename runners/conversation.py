@@ -1,0 +1,109 @@
+"""What every runner here shares: build each turn's segments from etkit.json alone, and print the replies as JSON."""
+
+import argparse
+import json
+import os
+import re
+import sys
+import unicodedata
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from executorch.extension.pybindings import portable_lib  # noqa: F401 - before the kernels that register with it
+
+# isort: split
+from executorch.extension.llm.custom_ops import custom_ops  # noqa: F401 - the llama:: kernels
+from media import Segment, media_segments
+
+Generate = Callable[[list[Segment], int], list[str]]  # a turn's segments and a limit, to the text of each new token
+
+
+class Bundle:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.facts = json.loads((folder / "etkit.json").read_bytes())
+        self.tokenizer = self.facts["device"]["tokenizer"]
+        if self.tokenizer["file"] is None:
+            sys.exit(self.tokenizer["notes"][0])
+
+    def segments(self, turn: dict[str, Any], is_first: bool, system: str | None, carried: str) -> list[Segment]:
+        """One turn. `carried` is the last token of a reply that was cut short."""
+        extras = [*(["system"] if system and is_first else []), *(["media"] if turn["media"] else [])]
+        form = ("first" if is_first else "later") + ("_with_" + "_and_".join(extras) if extras else "")
+        pieces = self.facts["device"]["prompt"]["turns"].get(form) or sys.exit(
+            f"This model has no turn of the form {form}."
+        )
+        parts: list[Segment] = [carried]
+        if "system" in extras:
+            parts += [pieces["before_system"], self._normalized(str(system))]
+        for index, file in enumerate(turn["media"]):
+            parts += [
+                pieces["between_media" if index else "before_media"],
+                *media_segments(file, self.folder, self.facts),
+            ]
+        parts += [pieces["before_text"], self._normalized(turn["text"]), pieces["after_text"]]
+        joined: list[Segment] = []
+        for part in parts:
+            if isinstance(part, str) and joined and isinstance(joined[-1], str):
+                joined[-1] += part
+            else:
+                joined.append(part)
+        if not self.facts["media"]:  # the text runner divides a prompt by itself
+            return joined
+        return [piece for part in joined for piece in (self._divided(part) if isinstance(part, str) else [part])]
+
+    def _normalized(self, text: str) -> str:
+        return unicodedata.normalize(self.tokenizer["normalize"], text) if self.tokenizer["normalize"] else text
+
+    def _divided(self, text: str) -> Iterator[str]:
+        """Segments of no more bytes than a call takes tokens. Cut before a space, they tokenize as the whole does."""
+        while text:
+            head = text.encode()[: self.facts["limits"]["max_input_length"]].decode(errors="ignore")
+            cuts = [match.start() for match in re.finditer(r"(?<=\S) ", text[: len(head) + 1])]
+            end = cuts[-1] if cuts and head != text else len(head)
+            yield text[:end]
+            text = text[end:]
+
+
+class _Turns(argparse.Action):
+    """--image and --audio gather until --say ends the turn."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option: str | None = None) -> None:
+        if option == "--say":
+            namespace.turns.append({"text": value, "media": namespace.waiting})
+        namespace.waiting = [] if option == "--say" else [*namespace.waiting, value]
+
+
+def main(description: str | None, start: Callable[[Bundle], tuple[Generate, Callable[[list[str]], str]]]) -> None:
+    """`start` returns the function that generates, and the one that joins its tokens into text."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("bundle", type=Path)
+    parser.add_argument("--system")
+    parser.add_argument("--max-new-tokens", type=int, default=128)
+    parser.add_argument("--image", "--audio", action=_Turns, metavar="FILE", help="media for the next --say")
+    parser.add_argument("--say", action=_Turns, required=True, metavar="TEXT", help="a turn; repeat it for more")
+    args = parser.parse_args(namespace=argparse.Namespace(turns=[], waiting=[]))
+    results = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # the stock runners print as they go
+    torch.set_num_threads(1)  # torch's threads would fight the runtime's
+    bundle = Bundle(args.bundle)
+    generate, join = start(bundle)
+    stops, carried = set(bundle.facts["stop_tokens"].values()), ""
+    for number, turn in enumerate(args.turns):
+        segments = bundle.segments(turn, number == 0, args.system, carried)
+        try:
+            tokens = generate(segments, args.max_new_tokens)
+        except RuntimeError as error:
+            sys.exit(
+                f"The turn doesn't fit the context of {bundle.facts['limits']['stock_context']} positions: {error}"
+            )
+        end = next((index for index, token in enumerate(tokens) if token in stops), len(tokens))
+        carried = "" if end < len(tokens) else join(tokens[-1:])
+        fed = [segment if isinstance(segment, str) else list(segment.shape) for segment in segments]
+        print(
+            json.dumps({"text": join(tokens[:end]), "stopped": end < len(tokens), "segments": fed}),
+            file=results,
+            flush=True,
+        )

@@ -1,0 +1,39 @@
+"""Join tokens into text. Only Python needs this: its binding fails on a token that holds part of a character.
+
+Android and iOS take the bundle's tokenizer file as it is.
+"""
+
+import atexit
+import json
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+# Byte-level BPE writes each byte as a printable character.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + n): byte for n, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+
+
+def undecoded(file: Path) -> tuple[str, Callable[[list[str]], str]]:
+    """A tokenizer file whose tokens come out as the vocabulary spells them, and the function that decodes those."""
+    if file.name.endswith("tekken.json"):
+        return str(file), "".join
+    fields = json.loads(file.read_bytes())
+    is_byte_level = "ByteLevel" in json.dumps(fields["decoder"])
+    literal = {token["content"] for token in fields["added_tokens"]}
+    scratch = tempfile.TemporaryDirectory()
+    atexit.register(scratch.cleanup)
+    copy = Path(scratch.name, "tokenizer.json")
+    copy.write_text(json.dumps(fields | {"decoder": None}))
+
+    def to_bytes(token: str) -> bytes:
+        if token in literal:
+            return token.encode()
+        if is_byte_level:
+            return bytes(_BYTES[character] for character in token)
+        return bytes.fromhex(token[3:5]) if re.fullmatch("<0x[0-9A-F]{2}>", token) else token.replace("▁", " ").encode()
+
+    return str(copy), lambda tokens: b"".join(map(to_bytes, tokens)).decode(errors="replace")

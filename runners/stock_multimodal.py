@@ -1,0 +1,32 @@
+"""Chat about pictures or audio through ExecuTorch's MultimodalRunner, as Android and iOS apps do."""
+
+from collections.abc import Callable
+from typing import Any
+
+from conversation import Bundle, Generate, main
+from executorch.extension.llm import runner as stock
+from media import Segment
+from pieces import undecoded
+
+
+def as_input(segment: Segment) -> Any:
+    if isinstance(segment, str):
+        return stock.make_text_input(segment)
+    return stock.make_image_input(segment) if segment.dim() == 4 else stock.make_audio_input(segment)
+
+
+def start(bundle: Bundle) -> tuple[Generate, Callable[[list[str]], str]]:
+    tokenizer, join = undecoded(bundle.folder / bundle.tokenizer["file"])
+    runner = stock.MultimodalRunner(str(bundle.folder / "model.pte"), tokenizer)
+
+    def generate(segments: list[Segment], limit: int) -> list[str]:
+        tokens: list[str] = []
+        config = stock.GenerationConfig(echo=False, temperature=0, max_new_tokens=limit)
+        runner.generate([as_input(segment) for segment in segments], config, tokens.append)
+        return tokens
+
+    return generate, join
+
+
+if __name__ == "__main__":
+    main(__doc__, start)
