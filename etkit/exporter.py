@@ -21,6 +21,7 @@ from etkit.graph.methods import Methods, trace_methods
 from etkit.lower import pt2, xnnpack
 from etkit.quantize.calibration import calibrate_decoder
 from etkit.quantize.plan import Plan, matrix_size
+from etkit.quantize.vocabulary import divide_tables
 from etkit.quiet import no_hub_bars, quiet
 from etkit.recipe import Recipe
 from etkit.runtime.prompts import Prompter
@@ -85,6 +86,8 @@ def _build(checkpoint: Checkpoint, recipe: Recipe, folder: Path, scratch: Path) 
         methods = trace_methods(family, len(checkpoint.tokenizer))
     if recipe.split and not methods.encoder:
         raise UsageError("--split gives each encoder a file of its own, and this model has none.", "Leave it out.")
+    for graph in methods.decoder.values() if recipe.quantize == "int4" else ():
+        divide_tables(graph)
     plan = Plan(recipe, methods.decoder.values(), methods.encoder.values(), scratch)
     # A .pte's data is collected on disk before the file is put together, and calibrated weights wait there too.
     copies = 1 if recipe.backend == "pt2" else 3 if recipe.quantize == "int4" else 2

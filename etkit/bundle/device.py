@@ -63,7 +63,7 @@ def _workspace(graph: Graph) -> int:
         shape = node.shape
         if node.op is ops.attend:
             query, keys = node.args[:2]
-            shape = (query.shape[0], query.shape[1] // keys.shape[1], query.shape[2], keys.shape[2])
+            shape = (query.shape[0], query.shape[1], query.shape[2] // keys.shape[1], keys.shape[2])
         if node.op is not ops.store:
             largest = max(largest, math.prod(dims.evaluate(dim, {dims.LENGTH: graph.max_length}) for dim in shape))
     return 3 * 4 * largest

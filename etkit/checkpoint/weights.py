@@ -23,13 +23,18 @@ class LazyWeight(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, key: str, stored: Reader, shape: torch.Size, dtype: torch.dtype) -> "LazyWeight":  # noqa: PLW0211
-        weight = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
+    def __new__(cls, key: str, stored: Reader, shape: torch.Size, dtype: torch.dtype) -> "LazyWeight":
+        with torch.inference_mode():  # as the tracer's tensors are: a view of one can't be the other
+            weight = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
         weight.key, weight.stored = key, stored
         return weight
 
     def read(self, rows: Any = ...) -> Tensor:
         return self.stored()[rows].to("cpu", self.dtype)
+
+    def rows(self, rows: slice) -> "LazyWeight":
+        shape = torch.Size((len(range(len(self))[rows]), *self.shape[1:]))
+        return LazyWeight(self.key, lambda: self.stored()[rows], shape, self.dtype)
 
     def __repr__(self, **kwargs: Any) -> str:  # type: ignore[override]
         return f"LazyWeight({self.key}, {tuple(self.shape)})"

@@ -16,12 +16,13 @@ from etkit.recipe import Recipe
 
 @dataclass
 class Function:
-    """A function of one tensor, to be traced. `max_length` bounds LENGTH where `shape` has it."""
+    """A function of one tensor, to be traced. The lengths bound LENGTH where `shape` has it."""
 
     call: Callable[[Tensor], Tensor]
     shape: Shape
     dtype: torch.dtype
     max_length: int = 1
+    min_length: int = 1
 
 
 class Family:

@@ -168,18 +168,22 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if extra := [name for name, arg in kwargs.items() if isinstance(arg, Tensor) and name not in _NOT_FOR_ATTENTION]:
         raise UnsupportedError(f"its attention takes '{extra[0]}', which etkit's doesn't")
+    query, is_windowed = query.transpose(1, 2) * (query.shape[-1] ** -0.5 if scaling is None else scaling), False
     if step := _step.get():
         if attention_mask is None or _without_slices(node_of(attention_mask)) not in step.windows:
             raise UnsupportedError("it builds or changes its attention mask by itself")
-        slots = attention_mask.shape[-1]
+        slots, is_windowed = (
+            attention_mask.shape[-1],
+            step.windows[_without_slices(node_of(attention_mask))] is not None,
+        )
         key, value = step.store("keys", key, slots), step.store("values", value, slots)
         step.unattended = 0
     elif attention_mask is not None:
         raise UnsupportedError("it passes a mask to an encoder's attention")
-    scale = float(query.shape[-1] ** -0.5 if scaling is None else scaling)
-    shape = (*query.shape[:3], value.shape[3])
-    output = emit(ops.attend, query, key, value, attention_mask, scale, softcap, shape=shape, dtype=query.dtype)
-    return output.transpose(1, 2), None
+    shape = (key.shape[0], *query.shape[1:3], value.shape[3])  # one query may serve a batch of keys
+    return emit(
+        ops.attend, query, key, value, attention_mask, softcap, is_windowed, shape=shape, dtype=query.dtype
+    ), None
 
 
 def _without_slices(mask: Node) -> Node:

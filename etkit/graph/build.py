@@ -31,6 +31,29 @@ class Builder:
             self._nodes[key] = Node(op, args, mapped(dims.plain, shape), dtype, kwargs, self.module, fixed)
         return self._nodes[key]
 
+    def call(self, op: Any, args: Sequence[Any], shape: Shape, dtype: torch.dtype, kwargs: dict[str, Any]) -> Node:
+        """As `add`, but elementwise work goes before its inputs' permutation, which then often meets its inverse."""
+        tensors = [arg for arg in args if isinstance(arg, Node) and arg.shape]
+        if (
+            op == aten.cat.default
+            and len(orders := {x.op == aten.permute.default and x.args[1] for x in args[0]}) == 1
+            and (order := orders.pop())
+        ):
+            inner_shape = tuple(shape[order.index(axis)] for axis in range(len(order)))
+            return self.permute(
+                self.add(op, ([x.args[0] for x in args[0]], order[(*args, 0)[1]]), inner_shape, dtype), order
+            )
+        orders = {x.args[1] for x in tensors if x.op == aten.permute.default and not x.fixed}
+        if torch.Tag.pointwise in op.tags and len(orders) == 1 and len(order := orders.pop()) == len(shape):
+            inverse = [order.index(axis) for axis in range(len(order))]
+            inner = {
+                x: self.permute(self.reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape), inverse) for x in tensors
+            }
+            if all(x.fixed or x.op != aten.permute.default for x in inner.values()):
+                args = [inner.get(arg, arg) if isinstance(arg, Node) else arg for arg in args]
+                return self.permute(self.add(op, args, tuple(shape[axis] for axis in inverse), dtype, kwargs), order)
+        return self.add(op, args, shape, dtype, kwargs)
+
     def reshape(self, x: Node, shape: Shape) -> Node:
         if x.op == aten.reshape.default:
             x = x.args[0]
@@ -48,6 +71,8 @@ class Builder:
     def slice(self, x: Node, axis: int, start: Dim, size: Dim, step: int = 1) -> Node:
         if size == x.shape[axis]:
             return x
+        if x.op == aten.permute.default:
+            return self.permute(self.slice(x.args[0], x.args[1][axis], start, size, step), x.args[1])
         shape = (*x.shape[:axis], size, *x.shape[axis + 1 :])
         return self.add(aten.slice.Tensor, (x, axis, start, start + (size - 1) * step + 1, step), shape, x.dtype)
 

@@ -22,6 +22,8 @@ def fold(node: Node) -> Tensor:
 
 def unread(node: Node) -> Tensor:
     """As `fold`, but a weight stays lazy: looking up a table's rows then reads only those."""
+    if node.op == torch.ops.aten.slice.Tensor and node.args[0].op == WEIGHT and node.args[1] == 0:
+        return node.args[0].args[0].rows(slice(*node.args[2:]))
     return node.args[0] if node.op == WEIGHT else fold(node)
 
 

@@ -79,7 +79,7 @@ def trace_decoder(family: Family, context: int, length: int, tokens: int = 0, al
     if isinstance(family, Multimodal):
         first = ((1, LENGTH, model.get_input_embeddings().embedding_dim + family.extra_channels), model.dtype)
     with _traceable(family):
-        graph = trace(forward, [first, ((LENGTH,), torch.int64)], length, model)
+        graph = trace(forward, [first, ((LENGTH,), torch.int64)], range(1, length + 1), model)
     if not graph.states:
         raise UnsupportedError(
             f"Can't export {type(model).__name__}: it keeps nothing in the cache that it is given.",
@@ -108,7 +108,12 @@ def trace_encoder(family: Multimodal, media: Media) -> Graph:
 
 def _trace_function(family: Family, function: Function) -> Graph:
     with _traceable(family):
-        return trace(function.call, [(function.shape, function.dtype)], function.max_length, family.model)
+        return trace(
+            function.call,
+            [(function.shape, function.dtype)],
+            range(function.min_length, function.max_length + 1),
+            family.model,
+        )
 
 
 @contextlib.contextmanager

@@ -22,16 +22,19 @@ def keep(state: Tensor, new: Tensor) -> Tensor:
 
 
 def attend(
-    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float, softcap: float | None
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, softcap: float | None, is_windowed: bool
 ) -> Tensor:
-    """Grouped-query attention, [B, heads, S, size], in float32 whatever the model's type: half precision overflows."""
-    grouped = query.float().unflatten(1, (keys.shape[1], -1))
-    scores = (grouped * scale) @ keys.float().transpose(2, 3).unsqueeze(2)
+    """Grouped-query attention of a scaled query [B, S, heads, size] over keys and values [B, heads, slots, size].
+
+    It is in float32 whatever the model's type, as half precision overflows. Unless `is_windowed`, the mask hides
+    nothing from the last query.
+    """
+    scores = query.float().transpose(1, 2).unflatten(1, (keys.shape[1], -1)) @ keys.float().transpose(2, 3).unsqueeze(2)
     if softcap:
         scores = torch.tanh(scores / softcap) * softcap
     if mask is not None:
         scores = scores + mask[..., : keys.shape[2]]
-    return (scores.softmax(-1) @ values.float().unsqueeze(2)).flatten(1, 2).to(query.dtype)
+    return (scores.softmax(-1) @ values.float().unsqueeze(2)).flatten(1, 2).transpose(1, 2).to(query.dtype)
 
 
 def delta_rule(state: Tensor, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor) -> Tensor:

@@ -10,8 +10,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -35,14 +37,15 @@ _READS_VALUES = {aten._local_scalar_dense.default, aten.equal.default, aten.nonz
 _DATA_DEPENDENT = "depends on the values in a tensor, and a graph can't"
 
 
-def trace(function: Callable[..., Tensor], signature: Signature, max_length: int, model: torch.nn.Module) -> Graph:
-    """The graph of `function`, for every LENGTH up to `max_length`. `model` lends its modules' names."""
-    recorder = Recorder(max_length)
+def trace(function: Callable[..., Tensor], signature: Signature, lengths: range, model: torch.nn.Module) -> Graph:
+    """The graph of `function`, for every LENGTH in `lengths`. `model` lends its modules' names."""
+    recorder = Recorder(lengths)
     inputs = [Node(INPUT, (), shape, dtype) for shape, dtype in signature]
     token = _recorder.set(recorder)
     try:
         with torch.inference_mode(), recorder.naming(model), recorder:
             output = recorder.node(function(*map(recorder.tensor, inputs)))
+        recorder.check_guards()
     except Exception as error:
         where = recorder.builder.module
         place = f"{where} ({type(model.get_submodule(where)).__name__})" if where else type(model).__name__
@@ -52,7 +55,7 @@ def trace(function: Callable[..., Tensor], signature: Signature, max_length: int
         ) from error
     finally:
         _recorder.reset(token)
-    return recorder.builder.graph(inputs, output, max_length)
+    return recorder.builder.graph(inputs, output, lengths[-1])
 
 
 def emit(op: Callable[..., Tensor], *args: Any, shape: Sequence[Any], dtype: torch.dtype) -> Tensor:
@@ -78,15 +81,15 @@ class _Binding:
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, max_length: int) -> None:
+    def __init__(self, lengths: range) -> None:
         super().__init__()
         self.builder = Builder()
         self._bindings: dict[int, _Binding] = {}
         self._real_views: dict[int, Tensor] = {}
-        self._max_length = max_length
+        self._lengths = [n for n in (*lengths[:16], *lengths[:: len(lengths) // 61 + 1], lengths[-1]) if n > 1]
         self._shapes = ShapeEnv()
         self._fake = FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True, static_shapes=True)
-        hint = max(max_length - 1, 2)  # the bound is often a round number, which invites special cases
+        hint = max(lengths[-1] - 1, 2)  # the bound is often a round number, which invites special cases
         self._symbol = self._shapes.create_symbol(hint, ConstantSource("length"), DimDynamic.DYNAMIC)
         self._length = self._shapes.create_symintnode(self._symbol, hint=hint)
         self._guards_checked = 0
@@ -102,7 +105,7 @@ class Recorder(TorchDispatchMode):
             stack.append(self.builder.module)
 
         def leave(module: torch.nn.Module, args: Any, output: Any) -> None:
-            self._check_guards()
+            self.check_guards()
             stack.pop()
             self.builder.module = stack[-1]
 
@@ -110,11 +113,12 @@ class Recorder(TorchDispatchMode):
         with hooks.register_module_forward_pre_hook(enter), hooks.register_module_forward_hook(leave):
             yield
 
-    def _check_guards(self) -> None:
+    def check_guards(self) -> None:
         """A branch on the length was traced one way only, so it has to go that way for every length."""
-        limit = self._max_length
         for guard in self._shapes.guards[self._guards_checked :]:
-            for length in {*range(2, min(limit, 16)), *range(2, limit, limit // 61 + 1), max(limit, 2)}:
+            if isinstance(guard.expr, sympy.Ne) and guard.expr.rhs == 1:  # a shortcut for a size of one
+                continue
+            for length in self._lengths:
                 if not guard.expr.subs(self._symbol, length):
                     condition = guard.expr.subs(self._symbol, LENGTH)
                     raise UnsupportedError(f"it branches on the input's length ({condition})")
@@ -194,7 +198,7 @@ class Recorder(TorchDispatchMode):
             return self._empty(self.node(arg)) if needs_one else arg
 
         fake_args, fake_kwargs = mapped(stand_in, (args, kwargs))
-        with self._fake:
+        with self._fake, enable_python_dispatcher():  # many shape rules take symbols in Python only
             result = func(*fake_args, **fake_kwargs)
         if not isinstance(result, Tensor):
             raise UnsupportedError(f"the operator {func} is not supported")
@@ -205,7 +209,7 @@ class Recorder(TorchDispatchMode):
                 return self.tensor(source)
         if func is aten._to_copy.default:
             kwargs = {"dtype": result.dtype}
-        return self.tensor(self.builder.add(func, self.lift(args), shape, result.dtype, self.lift(kwargs)))
+        return self.tensor(self.builder.call(func, self.lift(args), shape, result.dtype, self.lift(kwargs)))
 
     def _read_values(self, func: Any, args: Any) -> Any:
         nodes = self.lift(args)
@@ -215,7 +219,8 @@ class Recorder(TorchDispatchMode):
 
     def _view(self, func: Any, base: Tensor, *args: Any) -> Tensor:
         build = self.builder
-        with self._fake:
+        # A reshape asks about strides, which a graph doesn't have.
+        with self._fake, self._shapes.suppress_guards() if func is aten.reshape.default else contextlib.nullcontext():
             shape = self.lift(func(self._empty(self.node(base)), *args).shape)
         if func is aten.reshape.default:
             derive, write_back = (lambda x: build.reshape(x, shape)), (lambda old, new: build.reshape(new, old.shape))

@@ -1,31 +1,46 @@
-"""Calibrate a decoder's int4 layers, with as much work as its size allows."""
+"""Calibrate a decoder's int4 layers."""
 
-import os
+from torch import Tensor
 
 from etkit.families.base import Family
 from etkit.graph.methods import Methods, trace_decoder
 from etkit.progress import stage
 from etkit.quantize import samples
-from etkit.quantize.layerwise import calibrate, calibrated_nodes
-from etkit.quantize.plan import Plan, matrix_size
+from etkit.quantize.layerwise import Calibration
+from etkit.quantize.plan import Plan
+from etkit.quantize.vocabulary import divide_tables
 from etkit.runtime.prompts import Prompter
 
-# Up to this many int4 weights a model gets every sample, and the float model alongside. Larger ones lose less to
-# four bits, and would take hours.
+_POSITIONS = 12288
+# Up to this many int4 weights the float model runs alongside, which doubles the time. Wider layers than such
+# models have would also need more samples than there are, to fit a correction to.
 _SMALL_MODEL = 700_000_000
-_POSITIONS = {True: int(os.environ.get("POS", 16384)), False: 6144}
+_OPENINGS, _OPENING_LENGTH = 64, 8
 
 
 def calibrate_decoder(family: Family, methods: Methods, prompter: Prompter, plan: Plan) -> None:
     length = min(samples.LENGTH + (methods.media.tokens_per_unit if methods.media else 0), methods.limits.stock_context)
-    graph = trace_decoder(family, length, length, all_positions=True)
-    weights = sum(matrix_size(node) for node in calibrated_nodes(graph, plan) if node.op.__name__.startswith("linear"))
-    is_small = weights <= _SMALL_MODEL
-    chosen = samples.read_samples(family.recipe.calibration, prompter, length, _POSITIONS[is_small])
+    chosen = samples.read_samples(family.recipe.calibration, prompter, length, _POSITIONS)
     with stage("Preparing the calibration samples", len(chosen)) as advance:
-        inputs = []
+        graph, inputs = trace_decoder(family, length, length, all_positions=True), []
+        divide_tables(graph)
         for sample in chosen:
             inputs += samples.decoder_inputs(sample, prompter, methods.decoder | methods.encoder, length)
             advance(1)
-    with stage(f"Calibrating on {sum(sample.shape[1] for sample in inputs):,} positions", weights) as advance:
-        calibrate(graph, inputs, plan, is_small and not os.environ.get("NOCORR"), advance)
+    inputs += _openings([sample for sample in inputs if sample.shape[1] > 2 * _OPENING_LENGTH])
+    calibration = Calibration(graph, plan)
+    with stage(
+        f"Calibrating on {sum(sample.shape[1] for sample in inputs):,} positions", calibration.weights
+    ) as advance:
+        calibration.run(inputs, calibration.weights <= _SMALL_MODEL, advance)
+
+
+def _openings(inputs: list[Tensor]) -> list[Tensor]:
+    """Short runs from within the samples.
+
+    A sequence's first position has activations like no other, and all later ones attend to it. One first position
+    for each sample is too few to get it right.
+    """
+    starts = ((inputs[n % len(inputs)], n * 37) for n in range(_OPENINGS if inputs else 0))
+    runs = (sample.narrow(1, 1 + at % (sample.shape[1] - _OPENING_LENGTH), _OPENING_LENGTH) for sample, at in starts)
+    return list(runs)

@@ -7,9 +7,14 @@ from etkit.quantize.schemes import Quantized, Scheme, choose_scales, to_levels
 
 _BLOCK = 64
 _ROWS_AT_ONCE = 256  # of the scale search, to keep it in the processor's cache
-import os
+_DAMPING = 0.02
 
-DAMPING = float(os.environ.get("DAMP", 0.02))
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right.T`, through oneDNN where torch has it: on AMD processors that is twice as fast."""
+    if not torch.backends.mkldnn.is_available() or not left.numel():
+        return left @ right.T
+    return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right.contiguous(), None, "none", [], "")
 
 
 class Inputs:
@@ -17,7 +22,7 @@ class Inputs:
 
     def __init__(self, gram: Tensor) -> None:
         """`gram` is the sum of x x^T over the inputs."""
-        gram.diagonal().add_(DAMPING * gram.diagonal().mean() + 1e-12)
+        gram.diagonal().add_(_DAMPING * gram.diagonal().mean() + 1e-12)
         self.importance = gram.diagonal().clone()
         self._rising = self.importance.argsort(stable=True)
         self._factor = torch.linalg.cholesky(gram[self._rising][:, self._rising])

@@ -10,10 +10,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from etkit.checkpoint.weights import LazyWeight
 from etkit.errors import UnsupportedError, UsageError
-from etkit.graph.evaluate import fold
+from etkit.graph.evaluate import fold, unread
 from etkit.graph.ir import WEIGHT, Graph, Node
 from etkit.quantize.schemes import FLOAT, INT8, Quantized, Scheme, round_to_nearest
+from etkit.quantize.vocabulary import is_frequent_part
 from etkit.recipe import Recipe, Rule
 
 aten: Any = torch.ops.aten
@@ -70,7 +72,7 @@ class Plan:
         # Linear layers come first: a tied table follows its head.
         for node, in_encoder in sorted(sites, key=lambda site: site[0].op != aten.linear.default):
             if (key := matrix_key(node)) not in self.schemes:
-                self._assign(node, _wanted(recipe, node, in_encoder, tied=key in tables))
+                self._assign(node, _wanted(recipe, node, in_encoder, is_table=key in tables))
 
     def _assign(self, node: Node, wanted: Scheme) -> None:
         key, matrix = matrix_key(node), matrix_of(node)
@@ -105,10 +107,10 @@ class Plan:
         if path := self._calibrated.get(matrix_key(node)):
             return Quantized(scheme, **load_file(path))
         rows, width = matrix.shape
-        whole = None if matrix.op == WEIGHT else fold(matrix)
+        source = unread(matrix)
         step, result = max(1, _BLOCK_ELEMENTS // width), None
         for block in (slice(start, start + step) for start in range(0, rows, step)):
-            part = rounding(matrix.args[0].read(block) if whole is None else whole[block], scheme)
+            part = rounding(source.read(block) if isinstance(source, LazyWeight) else source[block], scheme)
             if not part.scales.isfinite().all():
                 raise UnsupportedError(f"The weights of {node.module} are not finite.", "The checkpoint is damaged.")
             result = result or Quantized(scheme, *(x.new_empty(rows, x.shape[1]) for x in (part.data, part.scales)))
@@ -126,7 +128,7 @@ def _check_rules(rules: Sequence[Rule], modules: Sequence[str]) -> None:
             )
 
 
-def _wanted(recipe: Recipe, node: Node, in_encoder: bool, tied: bool) -> Scheme:
+def _wanted(recipe: Recipe, node: Node, in_encoder: bool, is_table: bool) -> Scheme:
     if recipe.quantize == "none":
         return FLOAT
     for rule in recipe.rules:
@@ -137,4 +139,7 @@ def _wanted(recipe: Recipe, node: Node, in_encoder: bool, tied: bool) -> Scheme:
     is_convolution = math.prod(matrix.weights()[0].shape[2:]) > 1  # these read raw pixels or audio
     if is_convolution or matrix.shape[0] < _FEWEST_ROWS:
         return FLOAT
-    return INT8 if recipe.quantize == "int8" or in_encoder or tied else Scheme(4, 32)
+    is_small_table = is_table and matrix.op == WEIGHT  # not divided: all its rows are frequent
+    return (
+        INT8 if recipe.quantize == "int8" or in_encoder or is_small_table or is_frequent_part(matrix) else Scheme(4, 32)
+    )

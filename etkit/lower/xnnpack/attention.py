@@ -1,6 +1,4 @@
-"""Attention, a key-value head at a time: its scores stay in the processor's cache, and the KV cache is never copied."""
-
-import os
+"""Attention, a key-value head at a time: the scores stay small, and a head's filled slots are read where they lie."""
 
 import sympy
 import torch
@@ -12,84 +10,69 @@ from etkit.lower.xnnpack import nodes
 from etkit.lower.xnnpack.lowering import START, Lowering
 from etkit.lower.xnnpack.method import Value
 
+_SWAP_HEADS = (0, 2, 1, 3)  # [B, S, heads, size] to [B, heads, S, size], and back
+
 
 def attend(
-    lowering: Lowering, node: Node, query: Node, keys: Node, values: Node, mask: Node | None, scale: float,
-    softcap: float | None,
+    lowering: Lowering, node: Node, query: Node, keys: Node, values: Node, mask: Node | None, softcap: float | None,
+    is_windowed: bool,
 ) -> Value:  # fmt: skip
-    method = lowering.method
-    batch, heads, length, size = query.shape
-    kv_heads = keys.shape[1]
+    method, kv_heads, queries = lowering.method, keys.shape[1], lowering.value(query)
+    _, length, heads, size = query.shape
     group = heads // kv_heads
-    filled = _filled(lowering, keys) if keys.op is ops.store else None
-    mask_value = None
-    if mask is not None:
-        shape = (*mask.shape[:3], filled)
-        args = lowering.value(mask), 3, 0, filled, 1
-        mask_value = lowering.once(
-            mask, lambda: method.kernel("aten::slice_copy.Tensor_out", *args, out=Value(shape, mask.dtype))
-        )
+    visible = mask and lowering.once(mask, lambda: _cut_mask(lowering, mask, keys))
 
-    def head_of(source: Node, head: int) -> Value:
-        if filled is None:
-            return nodes.narrow(method, lowering.value(source), 1, head, 1)
-        slots, width = source.shape[2:]
-        return nodes.convert(
-            method, method.view(lowering.value(source), (1, 1, filled, width), head * slots * width), torch.float32
-        )
+    def one_head(rows: Value, head: int, mask: Value | None) -> Value:
+        scores = nodes.matmul(method, rows, _head(lowering, keys, head), transpose_right=True)
+        if softcap:
+            scores = nodes.unary(method, "Tanh", nodes.binary(method, "Multiply", scores, 1 / softcap))
+            scores = nodes.binary(method, "Multiply", scores, softcap)
+        if mask:
+            scores = nodes.binary(method, "Add", scores, mask)
+        return nodes.matmul(method, nodes.unary(method, "Softmax", scores), _head(lowering, values, head))
 
-    mode = os.environ.get("ATT", "plain")
-    q = lowering.value(query)
-    out = Value(node.shape, node.dtype)
+    def many_tokens() -> Value:
+        by_head = nodes.permute(method, queries, _SWAP_HEADS)
+        results = [one_head(nodes.narrow(method, by_head, 1, h * group, group), h, visible) for h in range(kv_heads)]
+        return nodes.permute(method, nodes.concatenate(method, results, 1), _SWAP_HEADS)
 
-    def general() -> Value:
-        scaled = nodes.binary(method, "Multiply", q, scale / (softcap or 1))
-        results = []
+    def one_token(output: Value) -> None:
+        """A group's heads become the rows of one product, and slicing and joining them is free."""
         for head in range(kv_heads):
-            scores = nodes.matmul(
-                method, nodes.narrow(method, scaled, 1, head * group, group), head_of(keys, head), True
-            )
-            if softcap:
-                scores = nodes.binary(method, "Multiply", nodes.unary(method, "Tanh", scores), softcap)
-            if mask_value:
-                scores = nodes.binary(method, "Add", scores, mask_value)
-            results.append(nodes.matmul(method, nodes.unary(method, "Softmax", scores), head_of(values, head)))
-        return nodes.concatenate(method, results, 1)
+            rows = method.view(queries, (1, 1, group, size), head * group * size)
+            result = one_head(rows, head, visible if is_windowed else None)
+            method.redirect(result, method.view(output, result.shape, head * group * node.shape[3]))
 
-    if mode == "plain" or filled is None:
-        return general()
-    with method.only_if("gt", LENGTH, 1):
-        method.xnn("Copy", {"input_id": general()}, Value(node.shape, node.dtype, out))
-    with method.only_if("eq", LENGTH, 1):
-        method.kernel("aten::empty.out", [1, heads, 1, size], None, out=out)
-        if mode == "sdpa":
-            slots = keys.shape[2]
-            method.kernel(
-                "llama::custom_sdpa.out",
-                method.view(q, (kv_heads, group, 1, size)),
-                method.view(lowering.value(keys), (kv_heads, slots, 1, size)),
-                method.view(lowering.value(values), (kv_heads, slots, 1, size)),
-                filled - group,
-                None,
-                0.0,
-                False,
-                scale,
-                out=method.view(out, (kv_heads, group, 1, size)),
-            )
-        else:
-            for head in range(kv_heads):
-                qh = nodes.binary(method, "Multiply", method.view(q, (1, 1, group, size), head * group * size), scale)
-                if mode == "left":
-                    scores = nodes.permute(method, nodes.matmul(method, head_of(keys, head), qh, True), (0, 1, 3, 2))
-                else:
-                    scores = nodes.matmul(method, qh, head_of(keys, head), True)
-                p = nodes.unary(method, "Softmax", scores)
-                method.xnn(
-                    "BatchMatrixMultiply",
-                    {"input1_id": p, "input2_id": head_of(values, head)},
-                    method.view(out, (1, 1, group, size), head * group * size),
-                )
-    return out
+    if keys.op is not ops.store:
+        return many_tokens()
+    method.flush()
+    output = Value(node.shape, node.dtype)
+    if not dims.is_dynamic(length):
+        one_token(output)
+        method.flush()
+        return output
+    with method.only_if("gt", length, 1):
+        method.redirect(many_tokens(), output)
+    with method.only_if("eq", length, 1):
+        method.resize(output)
+        one_token(output)
+    return output
+
+
+def _head(lowering: Lowering, source: Node, head: int) -> Value:
+    method, value = lowering.method, lowering.value(source)
+    if source.op is not ops.store:
+        return nodes.narrow(method, value, 1, head, 1)
+    slots, size = source.shape[2:]
+    return nodes.convert(
+        method, method.view(value, (1, 1, _filled(lowering, source), size), head * slots * size), torch.float32
+    )
+
+
+def _cut_mask(lowering: Lowering, mask: Node, keys: Node) -> Value:
+    filled = _filled(lowering, keys)
+    output = Value((*mask.shape[:3], filled), mask.dtype)
+    return lowering.method.kernel("aten::slice_copy.Tensor_out", lowering.value(mask), 3, 0, filled, 1, out=output)
 
 
 def _filled(lowering: Lowering, cache: Node) -> Dim:

@@ -1,12 +1,13 @@
 """Write a run of XNNPACK nodes as the graph that ExecuTorch's XNNPACK backend loads."""
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import sympy
 import torch
 
 from etkit.graph import dims
+from etkit.graph.dims import Dim
 from etkit.lower.xnnpack.method import Value, XnnNode
 from etkit.lower.xnnpack.nodes import NO_VALUE
 from etkit.pte import schema
@@ -18,15 +19,11 @@ _HEADER = struct.Struct("<4x4sHIIIQ2x")  # magic, its own size, offset and size 
 _HEADER_FIELDS_SIZE = 30
 
 
-def describe(
-    nodes: Sequence[XnnNode], inputs: Sequence[Value], outputs: Sequence[Value], sizes: Mapping[sympy.Symbol, int]
-) -> Json:
-    """The graph of a delegate that is called with `inputs`, then `outputs`.
-
-    `sizes` should be small: XNNPACK grows its workspace as needed, but never below the shapes declared here.
-    """
+def describe(nodes: Sequence[XnnNode], inputs: Sequence[Value], outputs: Sequence[Value]) -> Json:
+    """The graph of a delegate that is called with `inputs`, then `outputs`."""
     inner = (value for node in nodes for value in (*node.inputs.values(), node.output))
     ids = {value: index for index, value in enumerate(dict.fromkeys([*inputs, *outputs, *inner]))}
+    sizes = _declared_sizes({dim for value in ids for dim in value.shape})
     externals = len(inputs) + len(outputs)
     data: list[Json] = [{"offset": 0, "size": 0}]  # index 0 means "no data"
 
@@ -68,6 +65,18 @@ def describe(
         "output_ids": list(range(len(inputs), externals)),
         "constant_data": data,
     }
+
+
+def _declared_sizes(all_dims: set[Dim]) -> dict[sympy.Symbol, int]:
+    """Values for the symbols, to declare shapes with.
+
+    They are small, as XNNPACK grows its workspace when needed but never shrinks it below what is declared. And they
+    make no dynamic size 1 or equal to a static one, as it simplifies the graph by the shapes that it is told.
+    """
+    dynamic = set(filter(dims.is_dynamic, all_dims))
+    symbols = sorted({symbol for dim in dynamic for symbol in dim.free_symbols}, key=str)
+    candidates = [{symbol: 14 * 2**n - 1 + 6 * index for index, symbol in enumerate(symbols)} for n in range(16)]
+    return min(candidates, key=lambda sizes: sum(dims.evaluate(dim, sizes) in {0, 1, *all_dims} for dim in dynamic))
 
 
 def serialize(graphs: Sequence[Json]) -> list[bytes]:

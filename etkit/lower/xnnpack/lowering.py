@@ -21,6 +21,7 @@ class Lowering:
     def __init__(self, graph: Graph, writer: Writer, quantization: Plan) -> None:
         self.method = Method(writer, {LENGTH: graph.max_length})
         self.quantization = quantization
+        self.is_decoder = bool(graph.states)
         self.values = {node: Value(node.shape, node.dtype) for node in graph.inputs}
         self.users: dict[Node, list[Node]] = collections.defaultdict(list)
         for node in graph.nodes:

@@ -1,5 +1,6 @@
 """Linear layers and embedding tables, in the scheme that the quantization plan gives each."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -9,18 +10,57 @@ from etkit.graph.ir import Node
 from etkit.lower.xnnpack import nodes
 from etkit.lower.xnnpack.lowering import Lowering
 from etkit.lower.xnnpack.method import Value
-from etkit.quantize.schemes import Quantized
+from etkit.quantize.schemes import FLOAT, Quantized
 
 
 def linear(lowering: Lowering, node: Node, x: Node, weight: Node, bias: Node | None = None) -> Value | None:
-    if not weight.fixed or not (bias is None or bias.fixed):
+    if not _has_fixed_weights(node):
         return None
-    method, matrix, value = lowering.method, lowering.quantization.matrix(node), lowering.value(x)
-    if isinstance(matrix, Quantized):
-        # Quantized rows can't leave their delegate, so only layers within one delegate share them.
-        rows = lowering.once(("rows", x, len(method.steps)), lambda: nodes.quantize_rows(method, value))
-        value = rows if method.is_pending(rows) else nodes.quantize_rows(method, value)
-    return nodes.linear(method, value, matrix, None if bias is None else fold(bias))
+    method, plan, value = lowering.method, lowering.quantization, lowering.value(x)
+    if plan.scheme(node) == FLOAT:
+        return nodes.linear(method, value, plan.matrix(node), _bias([node]))
+    layers = [
+        user
+        for user in lowering.users[x]
+        if user.op == node.op and _has_fixed_weights(user) and plan.scheme(user) != FLOAT
+    ]
+    if not lowering.is_decoder:
+        rows = nodes.quantize_rows(method, value)
+        lowering.values |= {layer: nodes.linear(method, rows, plan.matrix(layer), _bias([layer])) for layer in layers}
+        return lowering.values[node]
+    # For one token, overheads count. Layers with one input become one product, in a delegate of their own: the
+    # delegates between them then hold no weights, so all layers share them and they stay in the processor's cache.
+    method.flush()
+    rows, products = nodes.quantize_rows(method, value), []
+    for scheme in dict.fromkeys(map(plan.scheme, layers)):
+        fused = [layer for layer in layers if plan.scheme(layer) == scheme]
+        products.append((fused, nodes.linear(method, rows, _stacked([*map(plan.matrix, fused)]), _bias(fused))))
+    method.flush()
+    for fused, product in products:
+        for layer, start in zip(
+            fused, itertools.accumulate((layer.shape[-1] for layer in fused), initial=0), strict=False
+        ):
+            lowering.values[layer] = nodes.narrow(method, product, len(layer.shape) - 1, start, layer.shape[-1])
+    return lowering.values[node]
+
+
+def _stacked(matrices: list[Any]) -> Quantized:
+    if len(matrices) == 1:
+        return matrices[0]
+    return Quantized(matrices[0].scheme, torch.cat([m.data for m in matrices]), torch.cat([m.scales for m in matrices]))
+
+
+def _has_fixed_weights(node: Node) -> bool:
+    return all(source.fixed for source in node.args[1:] if source is not None)
+
+
+def _bias(layers: list[Node]) -> torch.Tensor | None:
+    biases = [(*layer.args, None)[2] for layer in layers]
+    if not any(biases):
+        return None
+    return torch.cat(
+        [fold(bias) if bias else torch.zeros(layer.shape[-1]) for layer, bias in zip(layers, biases, strict=True)]
+    )
 
 
 def embedding(lowering: Lowering, node: Node, table: Node, indices: Node, *options: Any) -> Value | None:

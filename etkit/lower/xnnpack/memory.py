@@ -1,4 +1,4 @@
-"""Give each tensor a place in the method's one arena, sharing bytes between tensors that are never alive together."""
+"""Give each tensor a place in an arena, sharing bytes between tensors that are never alive together."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -138,10 +138,19 @@ class Method:
             if value in self._pending:
                 self.flush()
             view = Value(tuple(shape), value.dtype, value.root, value.offset + start * value.dtype.itemsize)
-            if any(map(dims.is_dynamic, shape)):  # `empty` resizes its output and leaves the bytes alone
-                self.steps.append(Kernel("aten::empty.out", [[*map(self.scalar, shape)], None, view, view]))
+            if any(map(dims.is_dynamic, shape)):
+                self.resize(view)
             self._known[key] = view
         return self._known[key]
+
+    def resize(self, value: Value) -> None:
+        """Give `value` its shape for this call: `empty` resizes its output, and leaves the bytes alone."""
+        self.steps.append(Kernel("aten::empty.out", [[*map(self.scalar, value.shape)], None, value, value]))
+
+    def redirect(self, result: Value, target: Value) -> None:
+        """Have the open delegate write `result`, which nothing has used yet, to `target`."""
+        node = self._pending.pop(result)
+        node.output, self._pending[target] = target, node
 
     @contextlib.contextmanager
     def only_if(self, comparison: str, left: Dim, right: Dim) -> Iterator[None]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from etkit.graph import dims
-from etkit.graph.dims import Dim, Shape
+from etkit.graph.dims import Shape
 from etkit.lower.xnnpack.method import Method, Value
 from etkit.quantize.schemes import Quantized
 
@@ -53,8 +53,7 @@ def permute(method: Method, x: Value, order: Sequence[int]) -> Value:
     return method.xnn("StaticTranspose", {"input_id": x}, output, num_dims=len(order), perm=list(order))
 
 
-def narrow(method: Method, x: Value, axis: int, start: int, size: Dim) -> Value:
-    """`size` is an int, or reaches the end of the axis."""
+def narrow(method: Method, x: Value, axis: int, start: int, size: int) -> Value:
     if size == x.shape[axis]:
         return x
     shape = (*x.shape[:axis], size, *x.shape[axis + 1 :])

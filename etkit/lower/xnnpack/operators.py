@@ -33,6 +33,8 @@ _RULES: dict[Any, Rule] = {
 # Rules for nodes whose tensors XNNPACK can hold.
 _FLOAT_RULES: dict[Any, Rule] = {}
 
+_WIDEST_ROTATION = 128
+
 _UNARY = {
     aten.abs.default: "Abs", aten.exp.default: "Exp", aten.floor.default: "Floor", aten.log.default: "Log",
     aten.neg.default: "Negate", aten.rsqrt.default: "ReciprocalSquareRoot", aten.sigmoid.default: "Sigmoid",
@@ -183,13 +185,27 @@ def _slice(lowering: Lowering, node: Node, x: Node, axis: int, start: Dim, end: 
     is_contiguous = (
         step == 1 and set(x.shape[:axis]) <= {1} and not any(map(dims.is_dynamic, (start, *x.shape[axis + 1 :])))
     )
-    if is_contiguous and not value.constant and not lowering.method.is_pending(value):
+    if is_contiguous and not value.constant and (dims.is_dynamic(size) or not lowering.method.is_pending(value)):
         return lowering.method.view(value, node.shape, start * math.prod(x.shape[axis + 1 :]))
-    if step != 1 or dims.is_dynamic(start) or (dims.is_dynamic(size) and end != x.shape[axis]):
+    if step != 1 or dims.is_dynamic(start) or dims.is_dynamic(size):
         return None
     return nodes.narrow(lowering.method, lowering.value(x), axis, start, size)
 
 
 @_float_rule(aten.cat.default)
 def _cat(lowering: Lowering, node: Node, parts: Sequence[Node], axis: int = 0) -> Value:
+    if (x := _rotated(node)) and x.shape[-1] <= _WIDEST_ROTATION:  # one node in place of four
+        first, second = torch.eye(x.shape[-1]).chunk(2)
+        return nodes.linear(lowering.method, lowering.value(x), torch.cat([-second, first]))
     return nodes.concatenate(lowering.method, [*map(lowering.value, parts)], axis % len(node.shape))
+
+
+def _rotated(cat: Node) -> Node | None:
+    """x, if `cat` is rotary embedding's `rotate_half(x)`."""
+    negated, first = cat.args[0][0], cat.args[0][-1]
+    if len(cat.args[0]) != 2 or negated.op != aten.neg.default or {negated.args[0].op, first.op} != {aten.slice.Tensor}:
+        return None
+    x, axis = first.args[0], len(cat.shape) - 1
+    half = x.shape[-1] // 2
+    halves = (x, axis, 0, half, 1), (x, axis, half, 2 * half, 1)
+    return x if cat.shape == x.shape and (first.args, negated.args[0].args) == halves else None

@@ -10,15 +10,19 @@ import torch
 from etkit.graph import dims
 from etkit.graph.ir import leaves
 from etkit.lower.xnnpack import delegate, memory
-from etkit.lower.xnnpack.method import Delegate, Jump, Kernel, Method, OptionalTensors, Scalar, Value
+from etkit.lower.xnnpack.method import Delegate, Jump, Kernel, Method, OptionalTensors, Scalar, Value, XnnNode
 from etkit.pte.schema import SCALAR_TYPES, XNNPACK_BACKEND, Json
 
 
 def execution_plan(name: str, method: Method, output: Value) -> Json:
     method.flush()
     arguments = _step_tensors(method, output)
-    offsets, arena = memory.place(_lifetimes(method, arguments, output))
-    table = _ValueTable(method.bounds, offsets)
+    lifetimes = _lifetimes(method, arguments, output)
+    # States get an arena of their own: some hosts, such as executorch.runtime, let a file's methods share each arena.
+    arenas = [
+        memory.place({v: life for v, life in lifetimes.items() if v.persistent == kept}) for kept in (False, True)
+    ]
+    table = _ValueTable(method.bounds, arenas[0][0] | arenas[1][0])
     operators: dict[str, int] = {}
     graphs: dict[str, int] = {}  # equal delegates, such as every layer's attention, are loaded once
     instructions = []
@@ -27,7 +31,7 @@ def execution_plan(name: str, method: Method, output: Value) -> Json:
             index = operators.setdefault(step.name, len(operators))
             kind, call = "KernelCall", {"op_index": index, "args": [*map(table.index, step.args)]}
         elif isinstance(step, Delegate):
-            graph = delegate.describe(step.nodes, inputs, outputs, dict.fromkeys(method.bounds, 2))
+            graph = delegate.describe(step.nodes, inputs, outputs)
             index = graphs.setdefault(json.dumps(graph), len(graphs))
             kind, call = "DelegateCall", {"delegate_index": index, "args": [*map(table.index, [*inputs, *outputs])]}
         else:
@@ -42,7 +46,7 @@ def execution_plan(name: str, method: Method, output: Value) -> Json:
             {"id": XNNPACK_BACKEND, "processed": {"location": "SEGMENT", "index": index}, "compile_specs": []}
             for index in segments
         ],
-        "non_const_buffer_sizes": [0, arena],
+        "non_const_buffer_sizes": [0, *(size for _, size in arenas)],
     }
 
 
@@ -73,15 +77,26 @@ def _step_tensors(method: Method, output: Value) -> list[tuple[list[Value], list
     for step in reversed(method.steps):
         inputs, outputs = [], []
         if isinstance(step, Delegate):
+            step.nodes = _live_nodes(step.nodes, wanted)
             made = dict.fromkeys(node.output for node in step.nodes)
             used = dict.fromkeys(value for node in step.nodes for value in node.inputs.values())
             inputs = [value for value in used if value not in made and not value.packed]
-            outputs = [value for value in made if value.root in wanted or value.root.persistent]
+            outputs = [value for value in made if value.root in wanted]
         elif not isinstance(step, Jump):
             inputs = [arg for arg in leaves(step.args) if isinstance(arg, Value)]
         wanted.update(value.root for value in inputs)
         arguments.append((inputs, outputs))
     return arguments[::-1]
+
+
+def _live_nodes(nodes: Sequence[XnnNode], wanted: set[Value]) -> list[XnnNode]:
+    """Without those that a rule for a later node made unnecessary."""
+    live, used = [], set()
+    for node in reversed(nodes):
+        if node.output in used or node.output.root in wanted:
+            live.append(node)
+            used.update(node.inputs.values())
+    return live[::-1]
 
 
 def _lifetimes(
@@ -143,4 +158,5 @@ class _ValueTable:
         if value.root.constant:
             return tensor | {"data_buffer_idx": value.root.constant}
         high, low = divmod(self._offsets[value.root] + value.offset, 2**32)
-        return tensor | {"allocation_info": {"memory_id": 1, "memory_offset_low": low, "memory_offset_high": high}}
+        arena = 2 if value.root.persistent else 1
+        return tensor | {"allocation_info": {"memory_id": arena, "memory_offset_low": low, "memory_offset_high": high}}

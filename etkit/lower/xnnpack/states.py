@@ -13,15 +13,13 @@ def store(lowering: Lowering, node: Node, state: State, new: Node, position: Nod
     method, start = lowering.method, lowering.start(position)
     cache = lowering.state(state, lowering.quantization.cache_dtype)
     # Keys and values are both converted before the first write closes the delegate.
-    pair = [source for source in lowering.users[node][0].args[1:3] if source.args[1] in lowering.values]
-    for source in (new, *(other.args[1] for other in pair)):
-        lowering.once(("cached", source), lambda x=source: nodes.convert(method, lowering.value(x), cache.dtype))
+    pair = [source.args[1] for source in lowering.users[node][0].args[1:3]]
+    halves = lowering.once(
+        ("halves", *pair), lambda: [nodes.convert(method, lowering.value(x), cache.dtype) for x in pair]
+    )
     _, heads, slots, size = state.shape
     length = new.shape[2]
-    args = (
-        method.view(lowering.once(("cached", new), lambda: None), (heads, length, 1, size)),
-        method.view(cache, (heads, slots, 1, size)),
-    )
+    args = method.view(halves[pair.index(new)], (heads, length, 1, size)), method.view(cache, (heads, slots, 1, size))
     unused = Value((1,), cache.dtype)
     if state.kind == "ring":
         repeat = lambda: method.kernel(  # noqa: E731
