@@ -5,27 +5,14 @@ python scripts/peers.py FOLDER --optimum-python PEER_ENV/bin/python --llama-cpp 
 
 import argparse
 import json
-import os
-import subprocess
 import sys
-import time
-from collections.abc import Sequence
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
+from measuring import measured
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 2048
-
-
-def measured(command: Sequence[object], **options: object) -> dict[str, float]:
-    """Run a command, and return its wall time and peak resident memory."""
-    started = time.perf_counter()
-    process = subprocess.Popen([str(part) for part in command], **options)  # type: ignore[call-overload]
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{command[0]} failed.")
-    return {"seconds": time.perf_counter() - started, "peak_bytes": usage.ru_maxrss * 1024}
 
 
 def optimum(folder: Path, python: Path) -> dict[str, float]:

@@ -19,6 +19,7 @@ from standin_processors import make_processor
 from standin_shapes import FULL, GENERIC, TINY
 from torch import Tensor
 
+_NORMS_THAT_ADD_ONE = {"GemmaRMSNorm", "Gemma2RMSNorm", "Gemma3RMSNorm", "Qwen3_5RMSNorm"}
 _SHARD_BYTES = 2_000_000_000
 # The tensor names of mistralai/Voxtral-Mini-3B-2507 are older than today's classes.
 _PUBLISHED_VOXTRAL_NAMES = {
@@ -75,6 +76,8 @@ def _write_weights(
         shard = {}
         for name in names:
             weight = given[name] if name in given else _random(name, tensors[name], full)
+            if type(model.get_submodule(name.rpartition(".")[0])).__name__ in _NORMS_THAT_ADD_ONE:
+                weight -= 1
             if tensors[name] is head:
                 weight[_unspeakable(model.config, tokenizer)] *= 0.01
             for old, new in _PUBLISHED_VOXTRAL_NAMES.items() if model.config.model_type == "voxtral" else ():
