@@ -54,7 +54,13 @@ def export(
         raise UsageError(
             "There is no model to export.", "Pass --recipe NAME (see `etkit recipes`) or --model ORG/NAME."
         )
-    name = Path(recipe).name.removesuffix(".toml") if recipe else Path(chosen.model).resolve().name if is_named else type(model).__name__
+    name = (
+        Path(recipe).name.removesuffix(".toml")
+        if recipe
+        else Path(chosen.model).resolve().name
+        if is_named
+        else type(model).__name__
+    )
     target = Path(output or f"{name.lower()}-{'pt2' if chosen.backend == 'pt2' else 'pte'}").expanduser()
 
     def open_model(dtype: torch.dtype) -> Checkpoint:

@@ -26,8 +26,23 @@ def main() -> None:
     source, bundle = args.folder / args.name, args.folder / f"{args.name}-{args.quantize}"
     if not source.exists():
         measured([sys.executable, _ROOT / "scripts/standins.py", args.name, source, "--full"])
-    export = [*ETKIT, "export", "--recipe", args.name, "--model", source, "--quantize", args.quantize, "-o", bundle, "--force"]
-    results: dict[str, object] = {"export": measured([*export, *export_options]), "file_bytes": (bundle / "model.pte").stat().st_size}
+    export = [
+        *ETKIT,
+        "export",
+        "--recipe",
+        args.name,
+        "--model",
+        source,
+        "--quantize",
+        args.quantize,
+        "-o",
+        bundle,
+        "--force",
+    ]
+    results: dict[str, object] = {
+        "export": measured([*export, *export_options]),
+        "file_bytes": (bundle / "model.pte").stat().st_size,
+    }
     runner = ["stock_multimodal.py", "--audio", args.audio] if args.audio else ["stock_text.py"]
     turn = [*runner[1:], "--say", "What is said here?", "--max-new-tokens", 16]
     results["stock_runner"] = measured([sys.executable, _ROOT / "runners" / runner[0], bundle, *turn])

@@ -1,0 +1,126 @@
+import contextlib
+import io
+import json
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import soundfile
+import torch
+
+from etkit import synthetic
+from etkit.cli.main import main
+from etkit.runtime.prompts import Message
+
+ROOT = Path(__file__).parent.parent
+SMOLLM2, SMOLVLM, GPT2 = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "HuggingFaceTB/SmolVLM-256M-Instruct",
+    "openai-community/gpt2",
+)
+STORY = (
+    "The ferry left at dawn with forty passengers, two cars and a crate of hens. Halfway across, the fog came down, "
+    "and the captain slowed the engines until the water hardly moved. Nobody spoke. "
+)
+
+
+def token_ids(length, seed=0):
+    """Ordinary tokens of the stand-ins' vocabularies."""
+    return torch.randint(100, 690, (1, length), generator=torch.Generator().manual_seed(seed))
+
+
+def media_inputs(model, count=2, text="What is this?"):
+    media = model.manifest.media
+    if media.audio:
+        files = model.prompter.read(audio=[synthetic.sound(n, 2.3 + n, 16000) for n in range(count)])
+    else:
+        files = model.prompter.read(images=[synthetic.picture(n, 90 - 40 * n, 40 + 30 * n) for n in range(count)])
+    return model.prompter.chat([Message("user", text, files)])
+
+
+def assert_same_generation(model, reference, inputs, steps=24, tolerance=1e-3, **options):
+    """The tokens of transformers' generate(), and its logits within `tolerance` of their standard deviation."""
+    options = {"max_new_tokens": steps, "min_new_tokens": steps, "do_sample": False} | options
+    results = []
+    for generator in (model, reference):
+        torch.manual_seed(3)
+        results.append(generator.generate(**inputs, **options, return_dict_in_generate=True, output_logits=True))
+    ours, theirs = (torch.cat(result.logits) for result in results)
+    assert results[0].sequences.tolist() == results[1].sequences.tolist()
+    assert ((ours - theirs).abs().amax(-1) / theirs.std(-1)).max() <= tolerance
+    return results[0].sequences
+
+
+def write_sound(path, seconds, seed=0):
+    soundfile.write(path, synthetic.sound(seed, seconds, 16000), 16000, "FLOAT")
+    return path
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+    def assert_error(self, status, *words):
+        """Two lines, the cause and the remedy, and nothing on stdout."""
+        message = self.err[self.err.index("Error: ") :]
+        assert (self.status, self.out, len(message.splitlines())) == (status, "", 2), self.err
+        assert "Traceback" not in self.err and "--debug" not in message
+        assert all(word in message for word in words), message
+
+
+def cli(*args, stdin=""):
+    """Run the command line in this process."""
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        mock.patch.multiple(sys, argv=["etkit", *map(str, args)], stdin=io.StringIO(stdin)),
+        mock.patch.object(signal, "signal"),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+    ):
+        try:
+            main()
+        except SystemExit as end:
+            return Outcome(end.code, out.getvalue(), err.getvalue())
+
+
+def python(*args, **options):
+    child = subprocess.run([sys.executable, *map(str, args)], capture_output=True, text=True, check=False, **options)
+    return Outcome(child.returncode, child.stdout, child.stderr)
+
+
+def run_app(program, bundle, *args):
+    """The turns of a program of runners/, in a process that can import neither etkit nor transformers."""
+    code = (
+        "import runpy, sys; sys.modules['etkit'] = sys.modules['transformers'] = None; sys.argv.pop(0);"
+        "sys.path.insert(0, sys.argv[0].rpartition('/')[0]); runpy.run_path(sys.argv[0], run_name='__main__')"
+    )
+    outcome = python("-B", "-c", code, ROOT / "runners" / f"{program}.py", bundle, *args)
+    assert outcome.status == 0, outcome.err[-2000:]
+    return [json.loads(line) for line in outcome.out.splitlines()]
+
+
+def stock_text(runner, prompt, limit):
+    from executorch.extension.llm.runner import GenerationConfig
+
+    pieces = []
+    runner.generate(prompt, GenerationConfig(echo=False, temperature=0, max_new_tokens=limit), pieces.append)
+    return "".join(pieces)
+
+
+def stock_runner(folder, kind="TextLLMRunner"):
+    from etkit.bundle.manifest import read_manifest
+    from etkit.pte.native import runtime
+
+    runtime()
+    from executorch.extension.llm import runner
+
+    return getattr(runner, kind)(str(folder / "model.pte"), str(folder / read_manifest(folder).device.tokenizer.file))

@@ -1,0 +1,167 @@
+"""Checkpoints as people have them."""
+
+import copy
+import json
+import shutil
+
+import peft
+import pytest
+import torch
+import transformers
+from helpers import ROOT, SMOLLM2, assert_same_generation, cli, python, token_ids
+from safetensors.torch import load_file, save_file
+from standin_processors import make_tokenizer
+
+import etkit
+from etkit.checkpoint.source import locate
+
+PROMPT = {"input_ids": token_ids(20)}
+
+
+def exported(source, tmp_path, **options):
+    return etkit.load(etkit.export(model=source, output=tmp_path / "bundle", quantize="none", context=128, **options))
+
+
+def with_config(source, folder, **fields):
+    shutil.copytree(source, folder)
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | fields))
+    return folder
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sharded_in_half_precision(dtype, original, tmp_path):
+    copy.deepcopy(original("qwen3")).to(dtype).save_pretrained(tmp_path / "m", max_shard_size="60KB")
+    make_tokenizer().save_pretrained(tmp_path / "m")
+    assert len(list((tmp_path / "m").glob("*.safetensors"))) > 2
+    assert_same_generation(exported(tmp_path / "m", tmp_path), original(tmp_path / "m"), PROMPT)
+
+
+def test_pickled_weights(standin, original, tmp_path):
+    folder = shutil.copytree(standin("qwen3"), tmp_path / "m")
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    assert_same_generation(exported(folder, tmp_path), original("qwen3"), PROMPT)
+
+
+@pytest.mark.parametrize("merged", [True, False])
+def test_lora_with_added_tokens(merged, standin, tmp_path):
+    """Pitfall 13."""
+    torch.manual_seed(0)
+    tokenizer, base = make_tokenizer(), transformers.AutoModelForCausalLM.from_pretrained(standin("qwen3"))
+    tokenizer.add_tokens([f"<new{n}>" for n in range(9)])
+    base.resize_token_embeddings(len(tokenizer))
+    adapted = peft.get_peft_model(
+        base, peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    )
+    if not merged:
+        adapted.save_pretrained(tmp_path / "m", save_embedding_layers=True)
+    tuned = adapted.merge_and_unload()
+    if merged:
+        tuned.save_pretrained(tmp_path / "m")
+    tokenizer.save_pretrained(tmp_path / "m")
+    assert_same_generation(
+        exported(tmp_path / "m", tmp_path), tuned, tokenizer("One <new8> two <new5>", return_tensors="pt")
+    )
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"attn_implementation": "flex_attention"}, {"_attn_implementation": "flash_attention_2", "use_cache": False}],
+)
+def test_a_config_that_asks_for_other_attention(fields, standin, original, tmp_path):
+    assert_same_generation(
+        exported(with_config(standin("qwen3"), tmp_path / "m", **fields), tmp_path), original("qwen3"), PROMPT
+    )
+
+
+def test_a_loaded_model_is_left_as_it_was(standin, original, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        standin("qwen3"), attn_implementation="flex_attention"
+    ).train()
+    model.config.use_cache = False
+    before = model.config.to_dict(), {name: (id(w), w.clone()) for name, w in model.named_parameters()}
+    assert_same_generation(exported(model, tmp_path, processor=make_tokenizer()), original("qwen3"), PROMPT)
+    assert (
+        model.training and model.config._attn_implementation == "flex_attention" and model.config.to_dict() == before[0]
+    )
+    assert all(
+        id(w) == before[1][name][0] and torch.equal(w, before[1][name][1]) for name, w in model.named_parameters()
+    )
+
+
+def test_a_pinned_revision():
+    commit = locate(SMOLLM2, weights=False).revision
+    assert len(commit) == 40 and locate(SMOLLM2, commit, weights=False).revision == commit
+
+
+def test_cached_weights_work_offline(tmp_path):
+    import os
+
+    locate(SMOLLM2)
+    outcome = python(
+        "-m",
+        "etkit",
+        "export",
+        "--recipe",
+        "smollm2",
+        "--no-check",
+        cwd=tmp_path,
+        env=os.environ | {"HF_HUB_OFFLINE": "1"},
+    )
+    assert outcome.status == 0 and "Memory on a device" in outcome.out, outcome.err
+    assert [line.split(":")[0] for line in outcome.err.splitlines()] == ["Tracing", "Writing"]  # and no library's noise
+
+
+@pytest.fixture
+def remote(tmp_path):
+    """A checkpoint with its own code, which leaves a mark when it is imported."""
+    folder = tmp_path / "remote"
+    make_tokenizer().save_pretrained(folder)
+    code = (ROOT / "tests/layerwise_model.py").read_text()
+    (folder / "layerwise_model.py").write_text(f"{code}\nopen({str(tmp_path / 'ran')!r}, 'w').close()\n")
+    from layerwise_model import LayerwiseConfig, LayerwiseForCausalLM
+
+    model = LayerwiseForCausalLM(LayerwiseConfig()).eval()
+    for seed, weight in enumerate(model.parameters()):
+        weight.data = 0.12 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(seed)) + (
+            weight.dim() == 1
+        )
+    save_file(model.state_dict(), folder / "model.safetensors", {"format": "pt"})
+    classes = {
+        "AutoConfig": "layerwise_model.LayerwiseConfig",
+        "AutoModelForCausalLM": "layerwise_model.LayerwiseForCausalLM",
+    }
+    (folder / "config.json").write_text(json.dumps(model.config.to_dict() | {"auto_map": classes}))
+    return folder, model
+
+
+def test_own_code_runs_only_when_trusted(remote, tmp_path):
+    folder, reference = remote
+    cli("export", "--model", folder, "-o", tmp_path / "bundle").assert_error(2, "--trust-remote-code")
+    assert not (tmp_path / "ran").exists()
+    assert_same_generation(exported(folder, tmp_path, trust_remote_code=True), reference, PROMPT)
+    assert (
+        not list((tmp_path / "bundle").glob("*.py")) and "auto_map" not in (tmp_path / "bundle/config.json").read_text()
+    )
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"quantization_config": {"quant_method": "gptq"}}, "already quantized"),
+        ({"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder"),
+        ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "an encoder"),
+        ({"model_type": "paligemma"}, "no family"),
+        ({"num_hidden_layers": 4, "layer_types": None}, "lacks the weight model.layers.3"),
+    ],
+)
+def test_other_kinds_of_model_get_two_lines(fields, cause, standin, tmp_path):
+    cli(
+        "export", "--model", with_config(standin("qwen3"), tmp_path / "m", **fields), "-o", tmp_path / "b"
+    ).assert_error(1, cause)
+
+
+def test_a_damaged_checkpoint(standin, tmp_path):
+    weights = shutil.copytree(standin("qwen3"), tmp_path / "m") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    cli("export", "--model", tmp_path / "m", "-o", tmp_path / "b").assert_error(1, "damaged")

@@ -1,0 +1,150 @@
+"""Every family's stand-in, through a written .pte, against transformers' generate()."""
+
+import itertools
+from unittest import mock
+
+import pytest
+import torch
+from conftest import CHUNK, CONTEXT
+from helpers import STORY, assert_same_generation, media_inputs, stock_runner, stock_text, token_ids
+from hypothesis import given, settings, strategies
+from standin_shapes import GENERIC, TINY, WINDOW
+
+import etkit
+from etkit.graph.attention import Step
+from etkit.pte.summary import summarize
+from etkit.recipe import shipped
+from etkit.runtime.stitching import Prompt, read_prompt
+
+FAMILIES = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in TINY]
+REFUSED = {
+    "opt": "model.decoder .OPTDecoder.",
+    "mixtral": "MixtralTopKRouter.*aten.topk",
+    "qwen3_moe": "Qwen3MoeTopKRouter.*aten.topk",
+    "bloom": "BloomAttention",
+    "mamba": "MambaMixer",
+}
+
+
+def test_every_recipe_has_a_standin():
+    assert set(shipped()) - {"smollm2"} == set(TINY)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_generates_as_transformers(name, bundle, original):
+    """Pitfalls 9, 11 and 12: more than five windows, then decoding around the ring; two pictures or clips."""
+    model = etkit.load(bundle(name))
+    for length in (1, 5 * WINDOW + 3):
+        assert_same_generation(model, original(name), {"input_ids": token_ids(length)}, steps=WINDOW + CHUNK + 4)
+    if model.manifest.media:
+        for count in (1, 2):
+            assert_same_generation(model, original(name), media_inputs(model, count))
+    assert summarize(bundle(name) / "model.pte").problems == []  # pitfall 22
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_any_chunking_gives_the_same_logits(name, bundle):
+    """Pitfalls 10 and 23. Each example starts again at position 0, over what the last one left."""
+    model = etkit.load(bundle(name))
+    media = model.manifest.media
+    prompt = read_prompt(media_inputs(model, text=STORY[:60]) if media else {"input_ids": token_ids(70)}, media)
+    expected, bound = model.decoder.prefill(prompt), model.manifest.limits.max_input_length
+
+    @settings(max_examples=8, derandomize=True, deadline=None, database=None)
+    @given(strategies.lists(strategies.integers(1, bound), min_size=1, max_size=12), strategies.integers(1, 60))
+    def check(sizes, earlier):
+        def chunks(self, start, size, whole_units):
+            for size in itertools.cycle(sizes):
+                stop = min(start + size, len(self.input_ids))
+                while whole_units and self.unit_start(stop) != stop:
+                    stop = self.unit_start(stop) if self.unit_start(stop) > start else stop + 1
+                yield slice(start, stop)
+                if (start := stop) == len(self.input_ids):
+                    return
+
+        model.decoder.prefill(Prompt(token_ids(earlier, seed=1)[0], []))
+        with mock.patch.object(Prompt, "chunks", chunks):
+            assert (model.decoder.prefill(prompt) - expected).abs().max() <= 1e-3 * expected.std()
+
+    check()
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_quantized_bundle_passes_its_check(name, quantize, bundle):
+    manifest = etkit.load(bundle(name, quantize=quantize)).manifest
+    assert 0 < manifest.fidelity["noise"] < {"int8": 0.15, "int4": 0.5}[quantize]
+    assert any(scheme.startswith(quantize) for scheme in manifest.weights)
+
+
+@pytest.mark.parametrize("name", ["lfm2", "qwen3.5", "gemma4", "mistral"])
+def test_stock_runner_after_a_reset(name, bundle, original):
+    """Pitfall 23: no state survives a reset."""
+    runner, tokenizer = stock_runner(bundle(name)), etkit.load(bundle(name)).tokenizer
+    stock_text(runner, "<bos>Something else entirely, at some length.", 20)
+    runner.reset()
+    ids = tokenizer(STORY[:70], return_tensors="pt").input_ids
+    expected = original(name).generate(ids, max_new_tokens=12, do_sample=False)[0, ids.shape[1] :]
+    assert stock_text(runner, "<bos>" + STORY[:70], 12) == tokenizer.decode(expected)
+
+
+@pytest.mark.parametrize("name", ["llava", "qwen3-vl", "granite-speech", "gemma3-vision"])
+def test_verify_drives_the_stock_runner(name, bundle, standin):
+    verdict = etkit.verify(bundle(name), standin(name))
+    assert verdict.failures() == []
+    assert verdict.stock["text"]
+
+
+@pytest.mark.parametrize("error", [-1, 1])
+def test_a_window_wrong_by_one_fails(error, standin, original, tmp_path):
+    mask = Step.mask
+    with mock.patch.object(Step, "mask", lambda step, window: mask(step, window and window + error)):
+        folder = etkit.export(model=standin("gemma3"), output=tmp_path / "b", quantize="none", check=False)
+        with pytest.raises(etkit.CheckError, match="prefill"):
+            etkit.export(model=standin("gemma3"), output=tmp_path / "c", quantize="none")
+    with pytest.raises(AssertionError):
+        assert_same_generation(etkit.load(folder), original("gemma3"), {"input_ids": token_ids(43)})
+    assert not (tmp_path / "c").exists()
+
+
+def test_gemma2s_soft_cap_bites(standin, original):
+    uncapped = type(original("gemma2")).from_pretrained(standin("gemma2"), attn_logit_softcapping=None)
+    logits = [model(token_ids(30)).logits for model in (original("gemma2"), uncapped)]
+    assert (logits[0] - logits[1]).abs().max() > 0.1 * logits[0].std()
+
+
+def test_a_causal_mask_within_pictures_fails(standin, tmp_path):
+    """Pitfall 12."""
+    causal = property(lambda step: None, lambda step, value: None)
+    with mock.patch.object(Step, "lookahead", causal), pytest.raises(etkit.CheckError, match="image"):
+        etkit.export(model=standin("gemma3-vision"), output=tmp_path / "b", quantize="none")
+
+
+def test_only_sliding_layers_get_a_ring(bundle):
+    ring, per_slot = WINDOW + CHUNK - 1, 2 * 2 * 32 * 4
+    assert etkit.load(bundle("gemma3")).manifest.device.memory["cache"] == (2 * ring + CONTEXT) * per_slot
+
+
+def test_layers_that_share_keys_share_a_cache(bundle):
+    assert summarize(bundle("gemma4") / "model.pte").methods["forward"].kernel_calls["llama::update_cache.out"] == 2
+
+
+@pytest.mark.parametrize("length", [20, 55, 64, 65, 100])
+def test_longrope_below_across_and_above_its_threshold(length, bundle, original):
+    assert_same_generation(etkit.load(bundle("phi4-mini")), original("phi4-mini"), {"input_ids": token_ids(length)})
+
+
+def test_longrope_stops_the_stock_runner_at_its_threshold(bundle):
+    model = etkit.load(bundle("phi4-mini"))
+    assert (model.manifest.limits.stock_context, model.manifest.limits.context) == (64, CONTEXT)
+    with pytest.raises(RuntimeError):
+        model.programs["forward"](token_ids(1), torch.tensor([64]))
+
+
+@pytest.mark.parametrize("name", GENERIC)
+def test_generic_path_is_right_or_refuses(name, bundle, original):
+    if name in REFUSED:
+        with pytest.raises(etkit.UnsupportedError, match=REFUSED[name]):
+            bundle(name)
+    else:
+        assert_same_generation(etkit.load(bundle(name)), original(name), {"input_ids": token_ids(43)})

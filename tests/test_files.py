@@ -1,0 +1,144 @@
+"""Pictures, recordings and prompts as people save them."""
+
+import struct
+import zlib
+
+import av
+import numpy as np
+import pillow_heif
+import pytest
+import soundfile
+from helpers import cli
+from PIL import Image
+
+import etkit
+from etkit import synthetic
+from etkit.runtime.media import read_audio, read_image
+
+PLAIN = synthetic.picture(2, 96, 64).resize((24, 16)).resize((96, 64), Image.Resampling.BICUBIC)
+GREY = PLAIN.convert("L")
+
+
+def turned(path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    PLAIN.rotate(90, expand=True).save(path, exif=exif, quality=98)
+
+
+def with_hidden_pixels(mode):
+    """Transparent on the left, with black under it."""
+    image = PLAIN.convert(mode)
+    image.paste((0,) * len(mode), (0, 0, 48, 64))
+    return image
+
+
+def on_white(image):
+    image = image.convert("RGB")
+    image.paste("white", (0, 0, 48, 64))
+    return image
+
+
+PICTURES = {
+    "Turned Photo.JPG": (turned, PLAIN),
+    "turned.webp": (turned, PLAIN),
+    "turned.HEIC": (turned, PLAIN),
+    "alpha.png": (with_hidden_pixels("RGBA").save, on_white(PLAIN)),
+    "grey alpha.png": (with_hidden_pixels("LA").save, on_white(GREY)),
+    "palette.png": (PLAIN.quantize().save, PLAIN),
+    "グレー.png": (GREY.save, GREY),
+    "16 bit.png": (Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257).save, GREY),
+    "cmyk.jpg": (lambda path: PLAIN.convert("CMYK").save(path, quality=98), PLAIN),
+    "really a png.jpg": (lambda path: PLAIN.save(path, "PNG"), PLAIN),
+}
+
+
+@pytest.mark.parametrize("name", PICTURES)
+def test_pictures_give_the_plain_files_pixels(name, tmp_path):
+    pillow_heif.register_heif_opener()
+    save, expected = PICTURES[name]
+    save(tmp_path / name)
+    pixels = np.asarray(read_image(tmp_path / name), float)
+    assert pixels.shape == (64, 96, 3) and np.abs(pixels - np.asarray(expected.convert("RGB"))).mean() < 3
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 3), (9000, 2), (1, 700)])
+@pytest.mark.parametrize("name", ["smolvlm", "llava", "qwen3-vl"])
+def test_extreme_shapes(name, size, bundle, tmp_path):
+    Image.new("RGB", size, "red").save(tmp_path / "a.png")
+    assert cli(
+        "generate", bundle(name), "--prompt", "Hi", "--image", tmp_path / "a.png", "--max-new-tokens", 2, "--json"
+    ).json()["token_ids"]
+
+
+def test_bad_pictures(bundle, tmp_path):
+    PLAIN.save(tmp_path / "whole.png")
+    data = (tmp_path / "whole.png").read_bytes()
+    header = b"IHDR" + struct.pack(">II", 20000, 20000) + data[24:29]
+    (tmp_path / "huge.png").write_bytes(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:])
+    (tmp_path / "cut.png").write_bytes(data[:300])
+    (tmp_path / "text.png").write_text("hello")
+    for name, cause in {
+        "huge.png": "limit",
+        "cut.png": "damaged",
+        "text.png": "not a picture",
+        "absent.png": "No such",
+    }.items():
+        cli("generate", bundle("llava"), "--prompt", "Hi", "--image", tmp_path / name).assert_error(2, name, cause)
+    cli("generate", bundle("llama3"), "--prompt", "Hi", "--image", tmp_path / "whole.png").assert_error(
+        2, "no image encoder"
+    )
+    cli("generate", bundle("llava"), "--prompt", "Hi", *["--image", tmp_path / "whole.png"] * 17).assert_error(
+        2, "context"
+    )
+
+
+def tones(rate):
+    time = np.arange(2 * rate) / rate
+    return (
+        0.3 * np.sin(2 * np.pi * 220 * time) * np.sin(np.pi * time / 2) + 0.1 * np.sin(2 * np.pi * 1234 * time)
+    ).astype(np.float32)
+
+
+def write_m4a(path, samples, rate):
+    with av.open(str(path), "w", format="ipod") as container:
+        stream = container.add_stream("aac", rate, layout="stereo")
+        frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples.T), format="fltp", layout="stereo")
+        frame.sample_rate, frame.pts = rate, 0
+        for packet in [*stream.encode(frame), *stream.encode(None)]:
+            container.mux(packet)
+
+
+@pytest.mark.parametrize(
+    ("name", "rate", "channels", "subtype"),
+    [
+        ("a.wav", 8000, 1, "PCM_U8"), ("Two Channels.WAV", 44100, 2, "PCM_16"), ("six.wav", 48000, 6, "FLOAT"),
+        ("запись.flac", 96000, 2, "PCM_24"), ("a.mp3", 44100, 2, None), ("a.ogg", 22050, 1, "VORBIS"),
+        ("opus.ogg", 48000, 2, "OPUS"), ("10:30 memo.m4a", 44100, 2, None),
+    ],
+)  # fmt: skip
+def test_recordings_give_the_plain_files_samples(name, rate, channels, subtype, tmp_path):
+    samples = np.tile(tones(rate)[:, None], channels)
+    write_m4a(tmp_path / name, samples, rate) if name.endswith("m4a") else soundfile.write(
+        tmp_path / name, samples, rate, subtype
+    )
+    decoded, expected = read_audio(tmp_path / name, 16000, 30), tones(16000)
+    assert abs(len(decoded) - len(expected)) < 800
+    assert np.abs(decoded[800:31000] - expected[800:31000]).mean() < 0.01
+
+
+def test_prompt_files(bundle, tmp_path):
+    def reply(*options):
+        return cli("generate", bundle("llama3"), *options, "--max-new-tokens", 4, "--json")
+
+    (tmp_path / "a.txt").write_bytes("\ufeff\r\nUn café\r\nsvp\r\n\r\n".encode())
+    ours, typed = reply("--prompt-file", tmp_path / "a.txt").json(), reply("--prompt", "Un café\nsvp").json()
+    assert (ours["token_ids"], ours["prompt_tokens"]) == (typed["token_ids"], typed["prompt_tokens"])
+    (tmp_path / "b.txt").write_bytes("café".encode("utf-16"))
+    reply("--prompt-file", tmp_path / "b.txt").assert_error(2, "UTF-8")
+    (tmp_path / "c.txt").write_text("word " * 2_000_000)
+    reply("--prompt-file", tmp_path / "c.txt").assert_error(2, "too long")
+
+
+def test_folders_with_any_name(standin, tmp_path):
+    folder = etkit.export(model=standin("llama3"), output=tmp_path / "Mes Modèles" / "模型 [1]")
+    assert etkit.verify(folder, standin("llama3")).failures() == []

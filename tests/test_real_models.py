@@ -1,0 +1,105 @@
+"""Published weights, which these tests download."""
+
+import pytest
+import torch
+from helpers import GPT2, SMOLLM2, SMOLVLM, STORY, assert_same_generation, cli, run_app, stock_runner, stock_text
+
+import etkit
+from etkit import synthetic
+from etkit.runtime.prompts import Message
+
+smollm2, smolvlm = pytest.mark.xdist_group("SmolLM2"), pytest.mark.xdist_group("SmolVLM")
+TURNS = ["What is the capital of France? Answer briefly.", "And of Japan?", "Say 'thank you' in French."]
+
+
+def reference_replies(model, reference, turns, limit):
+    """transformers' replies, each on the whole conversation so far."""
+    messages, replies = [], []
+    for turn in turns:
+        inputs = model.prompter.chat(messages := [*messages, turn])
+        out = reference.generate(**inputs, max_new_tokens=limit, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+        assert out[-1].item() in model.manifest.stop_tokens
+        replies.append(model.tokenizer.decode(out, skip_special_tokens=True))
+        messages.append(Message("assistant", replies[-1].lstrip(" ")))
+    return replies
+
+
+@smollm2
+def test_smollm2_generates_as_transformers(bundle, original):
+    model, reference = etkit.load(bundle(SMOLLM2)), original(SMOLLM2)
+    chat = model.prompter.chat([Message("user", STORY * 7 + "What happens next?")])
+    assert chat["input_ids"].shape[1] > 2 * model.manifest.limits.max_input_length
+    for inputs in ({"input_ids": torch.tensor([[504]])}, chat):
+        assert_same_generation(model, reference, inputs, steps=64)
+    assert_same_generation(model, reference, chat, do_sample=True, top_k=40, top_p=0.9, repetition_penalty=1.2)
+
+
+@smollm2
+def test_smollm2_over_three_turns(bundle, original):
+    """Pitfalls 1, 5, 18 and 20: every runner stops at each turn's end, with transformers' text."""
+    model = etkit.load(bundle(SMOLLM2))
+    expected = reference_replies(model, original(SMOLLM2), [Message("user", text) for text in TURNS], 100)
+    chat = model.chat()
+    assert [chat.send(text).text for text in TURNS] == expected
+    for program in ("stock_text", "bare_loop"):
+        turns = run_app(program, bundle(SMOLLM2), *(part for text in TURNS for part in ("--say", text)))
+        assert [(turn["text"], turn["stopped"]) for turn in turns] == [(text, True) for text in expected]
+
+
+@smollm2
+def test_stock_runner_around_the_chunk_size(bundle, original):
+    """Pitfall 3."""
+    runner, model = stock_runner(bundle(SMOLLM2)), etkit.load(bundle(SMOLLM2))
+    size, story = model.manifest.limits.max_input_length, model.tokenizer.encode(STORY * 9)
+    for length in (size - 1, size, size + 1, 2 * size):
+        expected = original(SMOLLM2).generate(torch.tensor([story[:length]]), max_new_tokens=4, do_sample=False)
+        assert model.tokenizer.encode(prompt := model.tokenizer.decode(story[:length])) == story[:length]
+        assert stock_text(runner, prompt, 4) == model.tokenizer.decode(expected[0, length:])
+        runner.reset()
+
+
+def test_smollm2_in_int8(bundle):
+    folder = bundle(SMOLLM2, quantize="int8")
+    assert "Paris" in cli("generate", folder, "--prompt", TURNS[0], "--json").json()["text"]
+    assert etkit.load(folder).manifest.fidelity["kl"] < 0.04
+
+
+def test_smollm2_in_int4(bundle):
+    """Pitfall 14: the loss is measured on chat and on a tool call."""
+    folder = bundle(SMOLLM2, quantize="int4")
+    verdict = etkit.verify(folder).to_dict()
+    assert verdict["passed"] and (folder / "model.pte").stat().st_size <= 90e6
+    assert all(case["kl"] < 0.25 for case in verdict["cases"] if case["name"] in ("chat", "tool call"))
+
+
+def test_a_bad_int4_build_is_refused(tmp_path):
+    """Pitfall 14."""
+    rules = [{"match": "*_proj", "quantize": "int4", "group": 0}]
+    with pytest.raises(etkit.CheckError, match="int8"):
+        etkit.export("smollm2", output=tmp_path / "b", quantize="int4", calibration="none", rules=rules)
+
+
+@pytest.mark.parametrize("quantize", ["none", "int8"])
+def test_gpt2_passes_verify(quantize, bundle):
+    assert etkit.verify(bundle(GPT2, quantize=quantize)).failures() == []
+    assert list(etkit.load(bundle(GPT2, quantize=quantize)).manifest.weights) == [
+        {"none": "float32"}.get(quantize, quantize)
+    ]
+
+
+@smolvlm
+def test_smolvlm_generates_as_transformers(bundle, original):
+    model = etkit.load(bundle(SMOLVLM))
+    pictures = [synthetic.picture(1, 600, 250), synthetic.picture(2, 200, 300)]
+    inputs = model.prompter.chat([Message("user", "Compare these.", pictures)], size={"longest_edge": 512})
+    assert_same_generation(model, original(SMOLVLM), inputs, steps=32, tolerance=2e-3)
+
+
+@smolvlm
+def test_smolvlm_over_three_turns_in_the_stock_runner(bundle, original, tmp_path):
+    model, texts = etkit.load(bundle(SMOLVLM)), ["Is there any text? Answer yes or no.", "Is it a cat?", "Is it a car?"]
+    synthetic.picture(1, 2048, 512).save(tmp_path / "wide.png")
+    turns = [Message("user", text, model.prompter.read([tmp_path / "wide.png"] * (text is texts[0]))) for text in texts]
+    expected = reference_replies(model, original(SMOLVLM), turns, 60)
+    options = ["--image", tmp_path / "wide.png", *(part for text in texts for part in ("--say", text))]
+    assert [turn["text"] for turn in run_app("stock_multimodal", bundle(SMOLVLM), *options)] == expected
