@@ -19,9 +19,8 @@ from etkit.checkpoint.source import require_space
 from etkit.errors import CheckError, EtkitError, UsageError
 from etkit.graph.methods import Methods, trace_methods
 from etkit.lower import pt2, xnnpack
-from etkit.quantize.calibration import calibrate_decoder
 from etkit.quantize.plan import Plan, matrix_size
-from etkit.quantize.vocabulary import divide_tables
+from etkit.quantize.preparation import Quantization
 from etkit.quiet import no_hub_bars, quiet
 from etkit.recipe import Recipe
 from etkit.runtime.prompts import Prompter
@@ -92,16 +91,14 @@ def _build(checkpoint: Checkpoint, recipe: Recipe, folder: Path, scratch: Path) 
         methods = trace_methods(family, len(checkpoint.tokenizer))
     if recipe.split and not methods.encoder:
         raise UsageError("--split gives each encoder a file of its own, and this model has none.", "Leave it out.")
-    for graph in methods.decoder.values() if recipe.quantize == "int4" else ():
-        divide_tables(graph)
-    plan = Plan(recipe, methods.decoder.values(), methods.encoder.values(), scratch)
+    prompter = Prompter(checkpoint.processor, methods.media, methods.limits.context)
+    quantization = Quantization(family, methods, prompter, scratch)
+    plan = quantization.plan
     # A .pte's data is collected on disk before the file is put together, and calibrated weights wait there too.
     copies = 1 if recipe.backend == "pt2" else 3 if recipe.quantize == "int4" else 2
     require_space(folder, copies * sum(plan.bytes_by_scheme().values()) + 20_000_000, _MORE_DISK)
     manifest = _describe(checkpoint, recipe, methods, plan, assets.save_assets(folder, model, checkpoint.processor))
-    prompter = Prompter(checkpoint.processor, methods.media, methods.limits.context)
-    if recipe.quantize == "int4" and recipe.calibration != "none":
-        calibrate_decoder(family, methods, prompter, plan)
+    quantization.calibrate()
     if recipe.backend == "pt2":
         with progress.stage("Writing"):
             pt2.write(folder, methods.decoder | methods.encoder, manifest.methods, recipe.stateless)
@@ -140,7 +137,7 @@ def _describe(checkpoint: Checkpoint, recipe: Recipe, methods: Methods, plan: Pl
         methods={name: f"{name if name in apart else 'model'}.{suffix}" for name in methods.decoder | methods.encoder},
         preprocessor="preprocessor.pte" if methods.preprocessor and recipe.backend == "xnnpack" else None,
         processor_class=processor_class,
-        vocab_size=checkpoint.model.get_output_embeddings().weight.shape[0],
+        vocab_size=config.get_text_config().vocab_size,
         stop_tokens=assets.stop_tokens(checkpoint.model, checkpoint.tokenizer),
         limits=methods.limits,
         media=methods.media,

@@ -40,7 +40,7 @@ def stage(title: str, total: float | None = None) -> Iterator[Advance]:
             nonlocal reported
             bar.advance(task, amount)
             now, done = time.monotonic(), bar.tasks[0].percentage
-            if not console.is_terminal and done and now - reported > _SECONDS_BETWEEN_LINES:
+            if not console.is_terminal and 0 < done < 100 and now - reported > _SECONDS_BETWEEN_LINES:
                 reported = now
                 console.print(f"{title}: {done:.0f}%, about {(now - started) * (100 - done) / done:.0f} s left")
 

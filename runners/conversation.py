@@ -58,13 +58,18 @@ class Bundle:
         return unicodedata.normalize(self.tokenizer["normalize"], text) if self.tokenizer["normalize"] else text
 
     def _divided(self, text: str) -> Iterator[str]:
-        """Segments of no more bytes than a call takes tokens. Cut before a space, they tokenize as the whole does."""
-        while text:
-            head = text.encode()[: self.facts["limits"]["max_input_length"]].decode(errors="ignore")
-            cuts = [match.start() for match in re.finditer(r"(?<=\S) ", text[: len(head) + 1])]
-            end = cuts[-1] if cuts and head != text else len(head)
-            yield text[:end]
-            text = text[end:]
+        """Segments of no more bytes than a call takes tokens, cut where they tokenize as the whole text does."""
+        special = "|".join(map(re.escape, self.facts["device"]["prompt"]["special_tokens"]))
+        edges = [edge for match in re.finditer(rf"{special}|(?<=\S)(?= )", text) for edge in match.span()]
+        start = 0
+        while start < len(text):
+            limit = self.facts["limits"]["max_input_length"]
+            stop = start + len(text[start : start + limit].encode()[:limit].decode(errors="ignore"))
+            if token := re.match(special, text[start:]):  # however long, it is one token
+                stop = max(stop, start + token.end())
+            stop = max((edge for edge in [*edges, len(text)] if start < edge <= stop), default=stop)
+            yield text[start:stop]
+            start = stop
 
 
 class _Turns(argparse.Action):

@@ -70,6 +70,14 @@ def test_1500_tokens_of_text_in_the_multimodal_runner(bundle):
     assert expected.prompt_tokens >= 1500 and turn["text"] == expected.text
 
 
+def test_text_without_spaces_is_never_cut_inside_a_special_token(bundle):
+    folder = bundle("llava", context=2048, chunk=128)
+    turns = run_app("stock_multimodal", folder, "--max-new-tokens", 1, *(f"--say={'語' * n}" for n in range(34, 42)))
+    assert all(
+        sum(segment.count("<eos>") for segment in turn["segments"]) == 1 + (turn is not turns[0]) for turn in turns
+    )
+
+
 def test_a_system_message_and_one_bos(bundle):
     """Pitfall 5."""
     model = etkit.load(bundle("llama3"))

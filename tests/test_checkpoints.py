@@ -109,7 +109,11 @@ def test_cached_weights_work_offline(tmp_path):
         env=os.environ | {"HF_HUB_OFFLINE": "1"},
     )
     assert outcome.status == 0 and "Memory on a device" in outcome.out, outcome.err
-    assert [line.split(":")[0] for line in outcome.err.splitlines()] == ["Tracing", "Writing"]  # and no library's noise
+    assert [line.split(":")[0] for line in outcome.err.splitlines()] == [
+        "Tracing",
+        "Looking for outlier channels",
+        "Writing",
+    ]  # and no library's noise
 
 
 @pytest.fixture

@@ -90,7 +90,7 @@ def test_stock_runner_after_a_reset(name, bundle, original):
 
 @pytest.mark.parametrize("name", ["llava", "qwen3-vl", "granite-speech", "gemma3-vision"])
 def test_verify_drives_the_stock_runner(name, bundle, standin):
-    verdict = etkit.verify(bundle(name), standin(name))
+    verdict = etkit.verify(bundle(name, chunk=32), standin(name))
     assert verdict.failures() == []
     assert verdict.stock["text"]
 

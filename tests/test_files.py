@@ -22,7 +22,7 @@ GREY = PLAIN.convert("L")
 def turned(path):
     exif = Image.Exif()
     exif[0x0112] = 6
-    PLAIN.rotate(90, expand=True).save(path, exif=exif, quality=98)
+    PLAIN.rotate(90, expand=True).save(path, exif=exif.tobytes(), quality=98)
 
 
 def with_hidden_pixels(mode):

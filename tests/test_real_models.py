@@ -82,9 +82,8 @@ def test_a_bad_int4_build_is_refused(tmp_path):
 @pytest.mark.parametrize("quantize", ["none", "int8"])
 def test_gpt2_passes_verify(quantize, bundle):
     assert etkit.verify(bundle(GPT2, quantize=quantize)).failures() == []
-    assert list(etkit.load(bundle(GPT2, quantize=quantize)).manifest.weights) == [
-        {"none": "float32"}.get(quantize, quantize)
-    ]
+    weights = etkit.load(bundle(GPT2, quantize=quantize)).manifest.weights
+    assert weights["int8" if quantize == "int8" else "float32"] > 0.98 * sum(weights.values())  # Conv1D layers too
 
 
 @smolvlm

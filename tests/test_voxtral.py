@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_generation, cli, python, run_app, write_sound
+from helpers import ROOT, assert_same_generation, cli, python, run_app, write_sound
 
 import etkit
 from etkit import synthetic
@@ -123,14 +123,13 @@ def test_bad_audio(bundle, tmp_path):
 
 def test_export_memory_follows_neither_depth_nor_context(standin, tmp_path):
     """Pitfall 8. The deep model's float weights are 450 MB more, and the long context's square would be gigabytes."""
-    code = (
-        "import etkit, resource, sys; etkit.export(model=sys.argv[1], output=sys.argv[2], context=int(sys.argv[3]), check=False);"
-        "print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == 'darwin' else 1024))"
-    )
+    # Measured from a small process, since a child starts with its parent's peak.
+    code = "import sys; from measuring import *; print(measured([*ETKIT, *sys.argv[1:]])['peak_bytes'])"
     peaks = []
     for layers, context in ((1, 3200), (10, 32000)):
         source = standin(
             "qwen3", num_hidden_layers=layers, hidden_size=1024, intermediate_size=4096, max_position_embeddings=32768
         )
-        peaks.append(int(python("-c", code, source, tmp_path / str(layers), context).out))
+        export = ["export", "--model", source, "-o", tmp_path / str(layers), "--context", context, "--no-check"]
+        peaks.append(int(python("-c", code, *export, cwd=ROOT / "scripts").out))
     assert peaks[1] - peaks[0] < 150e6

@@ -25,7 +25,7 @@ def prompt_pieces(prompter: Prompter) -> tuple[dict[str, Any], Examples]:
         unit = synthetic.sample(media, 0, 0.1)
         files = prompter.read(**{"audio" if media.audio else "images": [unit]})
         endings["_with_media"] = files * 2
-    forms, texts, examples = {}, {}, []
+    forms, texts, examples, used = {}, {}, [], set()
     for start, before in starts.items():
         for ending, files in endings.items():
             try:
@@ -33,12 +33,16 @@ def prompt_pieces(prompter: Prompter) -> tuple[dict[str, Any], Examples]:
             except UsageError:  # the template has no such turn
                 continue
             texts[start + ending] = text
+            used.update(token for token in ids if not media or token != media.placeholder_id)
             examples += [] if files else [(text, ids)]
             if pieces := _cut(text.partition(_REPLY)[2] if before is history else text, start, bool(files)):
                 forms[(start + ending).replace("system_with", "system_and")] = pieces
     # Some templates write earlier turns differently from the latest: they drop its reasoning, say.
     earlier = texts.get("later", "").partition(_REPLY)[0].replace(_EARLIER, _TEXT)
-    return {"turns": forms, "history_is_rewritten": earlier.rstrip(" ") != texts.get("first", "").rstrip(" ")}, examples
+    is_rewritten = earlier.rstrip(" ") != texts.get("first", "").rstrip(" ")
+    special = [token for token in sorted(used) if not prompter.tokenizer.decode([token], skip_special_tokens=True)]
+    names = [name for name in prompter.tokenizer.convert_ids_to_tokens(special) if name.strip("▁")]
+    return {"turns": forms, "special_tokens": names, "history_is_rewritten": is_rewritten}, examples
 
 
 def _rendered(prompter: Prompter, messages: list[Message]) -> tuple[str, list[int]]:

@@ -84,12 +84,8 @@ def _repaired(original: dict[str, Any]) -> tuple[dict[str, Any], Tokenizer]:
     for step in list(splitters):
         if step["type"] == "Metaspace":
             normalizers.append({"type": "Replace", "pattern": {"String": " "}, "content": step["replacement"]})
-            split = {
-                "type": "Split",
-                "pattern": {"String": step["replacement"]},
-                "behavior": "MergedWithNext",
-                "invert": False,
-            }
+            word = "{0}[^{0}]*|[^{0}]+".format(step["replacement"])
+            split = {"type": "Split", "pattern": {"Regex": word}, "behavior": "Isolated", "invert": False}
             index = splitters.index(step)
             splitters[index : index + 1] = [split] if step.get("split", True) else []
             result.notes.append("Metaspace, which ExecuTorch lacks, is written as a replacement.")

@@ -1,6 +1,6 @@
 """Add nodes to a graph, leaving out those that change nothing or that are already there."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,10 @@ class Builder:
     def __init__(self) -> None:
         self.module = ""
         self._nodes: dict[Any, Node] = {}
+
+    @property
+    def nodes(self) -> list[Node]:
+        return list(self._nodes.values())
 
     def add(
         self, op: Any, args: Sequence[Any], shape: Shape, dtype: torch.dtype, kwargs: dict[str, Any] | None = None
@@ -77,6 +81,18 @@ class Builder:
         return self.add(aten.slice.Tensor, (x, axis, start, start + (size - 1) * step + 1, step), shape, x.dtype)
 
     def graph(self, inputs: Sequence[Node], output: Node, max_length: int) -> Graph:
-        nodes = list(self._nodes.values())
+        nodes = self.nodes
         kept = [node for node in nodes if node.op is ops.keep]
         return Graph(list(inputs), needed(nodes, [output, *kept]), output, max_length)
+
+
+def rewrite(graph: Graph, replacement: Callable[[Builder, Node], Node | None]) -> None:
+    """Replace, in place, each node for which `replacement` builds another."""
+    build, nodes = Builder(), []
+    for node in graph.nodes:
+        build.module, known = node.module, len(build.nodes)
+        if new := replacement(build, node):
+            nodes += [added for added in build.nodes[known:] if not added.fixed and added is not new]
+            node.op, node.args, node.kwargs = new.op, new.args, new.kwargs  # its users keep pointing at it
+        nodes.append(node)
+    graph.nodes = nodes

@@ -55,6 +55,10 @@ class Graph:
     def states(self) -> list[State]:
         return list(dict.fromkeys(arg for node in self.nodes for arg in node.args if isinstance(arg, State)))
 
+    def head(self) -> Node:
+        """The last linear layer, or else the output."""
+        return next((node for node in reversed(self.nodes) if node.op == torch.ops.aten.linear.default), self.output)
+
     def last_uses(self) -> dict[Node, list[Node]]:
         """For each node, the inputs that no later node needs."""
         uses: dict[Node, list[Node]] = {node: [] for node in self.nodes}

@@ -4,10 +4,12 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers.activations import NewGELUActivation
 
 from etkit.bundle.manifest import Limits, Media
 from etkit.errors import UnsupportedError, UsageError
@@ -118,7 +120,9 @@ def _trace_function(family: Family, function: Function) -> Graph:
 
 @contextlib.contextmanager
 def _traceable(family: Family) -> Iterator[None]:
-    with attention.replaced(family.model), family.adapted():
+    # GPT-2 spells the tanh GELU out. As one operator it takes fewer nodes, and loses nothing to cancellation.
+    gelu = mock.patch.object(NewGELUActivation, "forward", lambda module, x: F.gelu(x, approximate="tanh"))
+    with gelu, attention.replaced(family.model), family.adapted():
         yield
 
 

@@ -17,7 +17,7 @@ from etkit.graph.ir import Graph, Node
 from etkit.progress import Advance
 from etkit.quantize.gptq import Inputs, product
 from etkit.quantize.plan import Plan, matrix_of, matrix_size
-from etkit.quantize.schemes import Quantized
+from etkit.quantize.schemes import FLOAT, Quantized
 
 aten: Any = torch.ops.aten
 
@@ -28,7 +28,7 @@ class Calibration:
     def __init__(self, graph: Graph, plan: Plan) -> None:
         """`graph` is the decoder, with logits for all positions."""
         self._graph, self._plan = graph, plan
-        self._layers = [node for node in graph.nodes if node.op == aten.linear.default and matrix_of(node)]
+        self._layers = [node for node in graph.nodes if node.op == aten.linear.default and plan.scheme(node) != FLOAT]
         self._quantized: list[Call] = []
         self._original: list[Call] = []
         self.weights = sum(matrix_size(layer) for layer in self._layers if plan.scheme(layer).bits == 4)
@@ -38,15 +38,15 @@ class Calibration:
         """`samples` are the decoder's first inputs: ids, or embeddings. `advance` counts int4 weights."""
         for calls in (self._quantized, self._original)[: 1 + with_original]:
             calls += [Call(self._graph, [sample, torch.arange(sample.shape[1])], {}) for sample in samples]
-        head_input, last_use = self._layers[-1].args[0], self._graph.last_uses()
-        for node in self._graph.nodes:
-            if node in self._layers and (layers := self._waiting(node)):
-                self._quantize(layers, is_head=node.args[0] is head_input)
-                advance(sum(map(matrix_size, layers)))
-            if node is self._layers[-1]:
+        heads = [layer for layer in self._layers if layer.module == self._graph.head().module]
+        last_use = self._graph.last_uses()
+        for node in self._graph.nodes[: self._graph.nodes.index(self._layers[-1]) + 1] if self._layers else ():
+            if node in heads:  # nothing needs the logits
+                for layer in heads:
+                    self._quantize(self._waiting(layer), advance, is_head=True)
                 return
-            if node in self._layers and node.args[0] is head_input:  # nothing needs the logits
-                continue
+            if node in self._layers:
+                self._quantize(self._waiting(node), advance, is_head=False)
             compute(node, self._original, None)
             compute(node, self._quantized, self._plan)
             for call in (*self._quantized, *self._original):
@@ -60,7 +60,10 @@ class Calibration:
             return []
         return [layer for layer in self._layers if layer.args[0] is node.args[0] and plan.scheme(layer) == scheme]
 
-    def _quantize(self, layers: list[Node], is_head: bool) -> None:
+    def _quantize(self, layers: list[Node], advance: Advance, is_head: bool) -> None:
+        if not layers:
+            return
+        advance(sum(map(matrix_size, layers)))
         source, plan = layers[0].args[0], self._plan
         columns = _rows(self._quantized, source).T.contiguous()  # [width, positions]
         inputs = Inputs(product(columns, columns))

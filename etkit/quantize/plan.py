@@ -21,7 +21,7 @@ from etkit.recipe import Recipe, Rule
 aten: Any = torch.ops.aten
 
 _BLOCK_ELEMENTS = 1 << 24  # a table is quantized in blocks of rows, as it may be too large to hold in float32
-_FEWEST_ROWS = 33  # smaller matrices are gates and routers: few bytes, and sensitive
+_NARROWEST = 32  # smaller matrices are gates and outlier channels: few bytes, and sensitive
 
 
 def matrix_of(node: Node) -> Node | None:
@@ -137,7 +137,7 @@ def _wanted(recipe: Recipe, node: Node, in_encoder: bool, is_table: bool) -> Sch
     matrix = matrix_of(node)
     assert matrix is not None
     is_convolution = math.prod(matrix.weights()[0].shape[2:]) > 1  # these read raw pixels or audio
-    if is_convolution or matrix.shape[0] < _FEWEST_ROWS:
+    if is_convolution or min(matrix.shape) < _NARROWEST:
         return FLOAT
     is_small_table = is_table and matrix.op == WEIGHT  # not divided: all its rows are frequent
     return (

@@ -72,14 +72,19 @@ def _parts(inputs: Inputs, prompter: Prompter, length: int) -> Iterator[Inputs]:
         yield from ({"input_ids": ids} for ids in inputs["input_ids"].split(length, dim=1) if ids.shape[1] > 1)
 
 
+def built_in_texts() -> list[list[str]]:
+    """Each built-in sample's turns."""
+    samples = tomllib.loads(Path(__file__).with_name("calibration.toml").read_text(encoding="utf-8"))["samples"]
+    return [[text.strip() for text in sample["turns"]] for sample in samples]
+
+
 def _built_in(prompter: Prompter) -> Iterator[Inputs]:
     if media := prompter.media:
         for seed in range(min(12, -(-_MEDIA_POSITIONS // media.tokens_per_unit))):
             files = prompter.read(**{"audio" if media.audio else "images": [synthetic.sample(media, seed)]})
             turns = [Message("user", _MEDIA_QUESTIONS[seed % 4], files), Message("assistant", _MEDIA_ANSWERS[seed % 4])]
             yield prompter.chat(turns, reply=False, **media.single_unit_options)
-    for sample in tomllib.loads(Path(__file__).with_name("calibration.toml").read_text(encoding="utf-8"))["samples"]:
-        texts = [text.strip() for text in sample["turns"]]
+    for texts in built_in_texts():
         turns = [Message(role, text) for role, text in zip(itertools.cycle(["user", "assistant"]), texts)]
         yield (
             prompter.chat(turns, reply=False)

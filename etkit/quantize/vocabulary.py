@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from etkit.graph.build import Builder
+from etkit.graph.build import Builder, rewrite
 from etkit.graph.ir import WEIGHT, Graph, Node
 
 aten: Any = torch.ops.aten
@@ -21,18 +21,15 @@ def is_frequent_part(matrix: Node) -> bool:
 
 def divide_tables(graph: Graph) -> None:
     """Rewrite, in place, the graph's lookups in large tables, and its head."""
-    head = next((node for node in reversed(graph.nodes) if node.op == aten.linear.default), None)
-    nodes = []
-    for node in graph.nodes:
+    head = graph.head() if graph.states else None
+
+    def divided(build: Builder, node: Node) -> Node | None:
         table = node.args[1] if node is head else node.args[0] if node.op == aten.embedding.default else None
-        if table is not None and table.op == WEIGHT and table.shape[0] >= 2 * FREQUENT:
-            build = Builder()
-            build.module = node.module
-            joined = (_head if node is head else _lookup)(build, node, *_halves(build, table))
-            nodes += build.graph([], joined, 0).nodes[:-1]
-            node.op, node.args, node.kwargs = joined.op, joined.args, {}  # its users keep pointing at it
-        nodes.append(node)
-    graph.nodes = nodes
+        if table is None or table.op != WEIGHT or table.shape[0] < 2 * FREQUENT:
+            return None
+        return (_head if node is head else _lookup)(build, node, *_halves(build, table))
+
+    rewrite(graph, divided)
 
 
 def _halves(build: Builder, tensor: Node) -> tuple[Node, Node]:

@@ -144,11 +144,11 @@ class Chat:
         with quiet():
             inputs = prompter.chat([*self.messages, turn])
         reply = self._model.reply(inputs, on_text, reuse=True, **options)
-        if reply.text.strip():
+        if reply.text:
             # A template writes the space before a reply by itself.
             self.messages += [
                 turn,
-                Message("assistant", reply.text.lstrip(" ") if prompter.has_template else reply.text),
+                Message("assistant", (prompter.has_template and reply.text.lstrip(" ")) or reply.text),
             ]
         return reply
 

@@ -34,6 +34,7 @@ _RULES: dict[Any, Rule] = {
 _FLOAT_RULES: dict[Any, Rule] = {}
 
 _WIDEST_ROTATION = 128
+_PARTIAL_SUMS = 32
 
 _UNARY = {
     aten.abs.default: "Abs", aten.exp.default: "Exp", aten.floor.default: "Floor", aten.log.default: "Log",
@@ -153,8 +154,14 @@ def _layer_norm(
     if len(shape) != 1:
         return None
     method, value = lowering.method, lowering.value(x)
-    value = binary(method, "Subtract", value, _row_sum(method, value, 1 / shape[0]))
-    variance = _row_sum(method, unary(method, "Square", value), 1 / shape[0], epsilon)
+    blocks = (torch.arange(shape[0]) * _PARTIAL_SUMS // shape[0] == torch.arange(_PARTIAL_SUMS)[:, None]).float()
+
+    def mean(rows: Value, plus: float | None = None) -> Value:
+        """In two steps: in one running sum, GPT-2's outlier channels would round the others away."""
+        return _row_sum(method, nodes.linear(method, rows, blocks), 1 / shape[0], plus)
+
+    value = binary(method, "Subtract", value, mean(value))
+    variance = mean(unary(method, "Square", value), epsilon)
     value = binary(method, "Multiply", value, unary(method, "ReciprocalSquareRoot", variance))
     for kind, parameter in (("Multiply", weight), ("Add", bias)):
         value = value if parameter is None else binary(method, kind, value, lowering.value(parameter))

@@ -1,0 +1,19 @@
+"""Print the table of recipes for docs/recipes.md. A test holds the page to it."""
+
+from standin_shapes import TINY
+
+from etkit.recipe import read, shipped
+
+REAL_WEIGHTS = {"smollm2", "smolvlm", "gpt2"}  # those of tests/test_real_models.py
+
+
+def table() -> str:
+    rows = ["| Recipe | Checkpoint | Default | Verified on |", "|---|---|---|---|"]
+    for name in shipped():
+        evidence = "real weights" if name in REAL_WEIGHTS else "random weights" if name in TINY else "nothing"
+        rows.append(f"| `{name}` | `{read(name).model}` | {read(name).quantize} | {evidence} |")
+    return "\n".join(rows)
+
+
+if __name__ == "__main__":
+    print(table())
