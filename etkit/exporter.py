@@ -16,7 +16,7 @@ from etkit.bundle.readme import write_readme
 from etkit.bundle.staging import staged
 from etkit.checkpoint.model import Checkpoint, from_loaded, open_checkpoint
 from etkit.checkpoint.source import require_space
-from etkit.errors import CheckError, EtkitError, UsageError
+from etkit.errors import CheckError, EtkitError, UsageError, first_line
 from etkit.graph.methods import Methods, trace_methods
 from etkit.lower import pt2, xnnpack
 from etkit.quantize.plan import Plan, matrix_size
@@ -77,6 +77,10 @@ def export(
             manifest.files["README.md"] = Entry.of(folder / "README.md")
             manifest.write(folder)
     except OSError as error:
+        if error.errno is None:  # transformers reports bad files so
+            raise EtkitError(
+                f"Can't read {chosen.model}: {first_line(error)}.", "Download or save it again."
+            ) from error
         remedy = (
             _MORE_DISK if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "Choose another folder with -o."
         )
@@ -86,6 +90,7 @@ def export(
 
 def _build(checkpoint: Checkpoint, recipe: Recipe, folder: Path, scratch: Path) -> Manifest:
     model = checkpoint.model
+    require_space(folder, _disk_needed(model, recipe), _MORE_DISK)
     family = families.find(model.config.model_type)(model, checkpoint.processor, recipe)
     with progress.stage("Tracing"):
         methods = trace_methods(family, len(checkpoint.tokenizer))
@@ -94,9 +99,6 @@ def _build(checkpoint: Checkpoint, recipe: Recipe, folder: Path, scratch: Path) 
     prompter = Prompter(checkpoint.processor, methods.media, methods.limits.context)
     quantization = Quantization(family, methods, prompter, scratch)
     plan = quantization.plan
-    # A .pte's data is collected on disk before the file is put together, and calibrated weights wait there too.
-    copies = 1 if recipe.backend == "pt2" else 3 if recipe.quantize == "int4" else 2
-    require_space(folder, copies * sum(plan.bytes_by_scheme().values()) + 20_000_000, _MORE_DISK)
     manifest = _describe(checkpoint, recipe, methods, plan, assets.save_assets(folder, model, checkpoint.processor))
     quantization.calibrate()
     if recipe.backend == "pt2":
@@ -110,6 +112,13 @@ def _build(checkpoint: Checkpoint, recipe: Recipe, folder: Path, scratch: Path) 
     }
     manifest.write(folder)
     return manifest
+
+
+def _disk_needed(model: Any, recipe: Recipe) -> int:
+    """A .pte's data is collected on disk before the file is put together, and calibrated weights wait there too."""
+    weights = sum(weight.numel() for weight in model.parameters())
+    each = model.dtype.itemsize if recipe.backend == "pt2" else {"none": 2 * 4, "int8": 2, "int4": 2}[recipe.quantize]
+    return weights * each + 50_000_000
 
 
 def _describe(checkpoint: Checkpoint, recipe: Recipe, methods: Methods, plan: Plan, processor_class: str) -> Manifest:
@@ -160,8 +169,12 @@ def _write_pte(folder: Path, manifest: Manifest, methods: Methods, plan: Plan, t
 
 
 def _check(folder: Path, manifest: Manifest, reference: Any) -> None:
-    verdict = check_bundle(folder, reference, lambda model: standard_cases(model.prompter, manifest, short=True))
-    if failures := verdict.failures():
+    try:
+        verdict = check_bundle(folder, reference, lambda model: standard_cases(model.prompter, manifest, short=True))
+        failures = verdict.failures()
+    except RuntimeError as error:
+        failures = [f"it doesn't run ({first_line(error)})"]
+    if failures:
         remedies = {
             "int4": "Try --quantize int8, or --calibration with text like yours.",
             "int8": "Try --quantize none: if that passes, keep the sensitive layers in float with a recipe's rules.",

@@ -1,4 +1,4 @@
-"""Chat with a text bundle through ExecuTorch's TextLLMRunner, the runner behind Android's LlmModule and iOS's TextRunner."""
+"""Chat with a text bundle through ExecuTorch's TextLLMRunner, as Android and iOS apps do."""
 
 from collections.abc import Callable
 

@@ -4,21 +4,51 @@ python scripts/peers.py FOLDER --optimum-python PEER_ENV/bin/python --llama-cpp 
 """
 
 import argparse
+import functools
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
+import torch
 from huggingface_hub import snapshot_download
 from measuring import measured
+from torch import Tensor
+
+from etkit.pte.native import load_program, runtime
+from etkit.pte.schema import installed
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 2048
 
 
+@functools.cache
+def load_kernels() -> None:
+    """The runtime, with the quantized kernels that the peers' files need and etkit's don't."""
+    runtime()
+    torch.ops.load_library(installed("kernels/quantized/*quantized_ops_aot_lib.*"))
+
+
+def peer_method(path: Path) -> tuple[Callable[[Tensor, int], Tensor], int]:
+    """Anyone's `forward`, as a function from ids and their start to the last logits; and the most ids that it takes."""
+    load_kernels()
+    program = load_program(path)
+    method, meta = program.load_method("forward"), program.method_meta("forward")
+    takes_all_positions = meta.input_tensor_meta(1).sizes()[0] > 1
+
+    def call(ids: Tensor, start: int) -> Tensor:
+        logits = method.call([ids, torch.arange(start, start + (ids.shape[1] if takes_all_positions else 1))])[0]
+        return logits.flatten(0, -2)[-1]
+
+    return call, meta.input_tensor_meta(0).sizes()[1]
+
+
 def optimum(folder: Path, python: Path) -> dict[str, float]:
-    options = "--task text-generation --recipe xnnpack --use_custom_sdpa --use_custom_kv_cache --qlinear 8da4w --qembedding 8w"
+    options = "--task text-generation --recipe xnnpack --use_custom_sdpa --use_custom_kv_cache"
     command = [python.with_name("optimum-cli"), "export", "executorch", "--model", MODEL, *options.split()]
-    return measured([*command, "--max_seq_len", CONTEXT, "--output_dir", folder])
+    return measured(
+        [*command, "--qlinear", "8da4w", "--qembedding", "8w", "--max_seq_len", CONTEXT, "--output_dir", folder]
+    )
 
 
 def export_llm(folder: Path, source: Path) -> dict[str, float]:

@@ -11,13 +11,14 @@ import transformers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 _MEDIA_TOKENS = [
-    "<image>", "<start_of_image>", "<end_of_image>", "<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>",
-    "<|audio|>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>",
+    "<image>", "<start_of_image>", "<end_of_image>", "<|image_pad|>", "<|video_pad|>", "<|vision_start|>",
+    "<|vision_end|>", "<|audio|>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>",
     *(f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)),
 ]  # fmt: skip
 _TEMPLATE = (
-    "<bos>{% for message in messages %}<turn>{{ message.role }}\n{% if message.content is string %}{{ message.content }}"
-    "{% else %}{% for part in message.content %}{{ part.text if part.type == 'text' else 'IMAGE' }}{% endfor %}{% endif %}"
+    "<bos>{% for message in messages %}<turn>{{ message.role }}\n"
+    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
+    "{{ part.text if part.type == 'text' else 'IMAGE' }}{% endfor %}{% endif %}"
     "<eos>\n{% endfor %}{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
 )
 _TEKKEN_TOKENS = {24: "[AUDIO]", 25: "[BEGIN_AUDIO]", 34: "[TRANSCRIBE]"}
@@ -42,9 +43,13 @@ def _trained() -> str:
 
 def make_tokenizer(image: str = "<image>", **extra_tokens: str) -> Any:
     return transformers.TokenizersBackend(
-        tokenizer_object=tokenizers.Tokenizer.from_str(_trained()), pad_token="<pad>", bos_token="<bos>", eos_token="<eos>",
-        chat_template=_TEMPLATE.replace("IMAGE", image), extra_special_tokens=extra_tokens,
-    )  # fmt: skip
+        tokenizer_object=tokenizers.Tokenizer.from_str(_trained()),
+        pad_token="<pad>",
+        bos_token="<bos>",
+        eos_token="<eos>",
+        chat_template=_TEMPLATE.replace("IMAGE", image),
+        extra_special_tokens=extra_tokens,
+    )
 
 
 def make_processor(config: Any, folder: Path) -> Any:

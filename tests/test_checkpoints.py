@@ -2,7 +2,9 @@
 
 import copy
 import json
+import os
 import shutil
+from unittest import mock
 
 import peft
 import pytest
@@ -11,6 +13,7 @@ import transformers
 from helpers import ROOT, SMOLLM2, assert_same_generation, cli, python, token_ids
 from safetensors.torch import load_file, save_file
 from standin_processors import make_tokenizer
+from standin_shapes import TINY
 
 import etkit
 from etkit.checkpoint.source import locate
@@ -34,6 +37,33 @@ def test_sharded_in_half_precision(dtype, original, tmp_path):
     make_tokenizer().save_pretrained(tmp_path / "m")
     assert len(list((tmp_path / "m").glob("*.safetensors"))) > 2
     assert_same_generation(exported(tmp_path / "m", tmp_path), original(tmp_path / "m"), PROMPT)
+
+
+@pytest.mark.parametrize("name", ["gemma3-vision", "llava", "qwen3-vl", "granite-speech", "gpt2", "lfm2"])
+def test_weights_under_their_published_names_are_streamed(name, standin, original, tmp_path):
+    """`save_pretrained` writes the names that the hub's checkpoints have, and not today's modules'."""
+    folder = shutil.copytree(standin(name), tmp_path / "m")
+    original(name).save_pretrained(folder)
+    with mock.patch("etkit.checkpoint.model._loaded", side_effect=AssertionError("loaded whole")):
+        model = etkit.load(etkit.export(model=folder, output=tmp_path / "b", quantize="none"))
+    assert_same_generation(model, original(name), PROMPT)
+
+
+@pytest.mark.parametrize(
+    ("name", "model_type", "towers"),
+    [
+        ("qwen3.5", "qwen3_5", {"vision_config": TINY["qwen3-vl"]["vision_config"]}),
+        ("gemma4", "gemma4", {"vision_config": {"num_hidden_layers": 1}, "audio_config": {"num_hidden_layers": 1}}),
+    ],
+)
+def test_the_text_model_of_a_checkpoint_with_towers(name, model_type, towers, original, tmp_path):
+    config = transformers.AutoConfig.for_model(model_type, text_config=TINY[name], **towers)
+    whole = transformers.AutoModelForMultimodalLM.from_config(config).eval()
+    whole.get_decoder().load_state_dict(original(name).model.state_dict())
+    whole.lm_head.load_state_dict(original(name).lm_head.state_dict())
+    whole.save_pretrained(tmp_path / "m"), make_tokenizer().save_pretrained(tmp_path / "m")
+    with mock.patch("etkit.checkpoint.model._loaded", side_effect=AssertionError("loaded whole")):
+        assert_same_generation(exported(tmp_path / "m", tmp_path), whole, PROMPT)
 
 
 def test_pickled_weights(standin, original, tmp_path):
@@ -95,8 +125,6 @@ def test_a_pinned_revision():
 
 
 def test_cached_weights_work_offline(tmp_path):
-    import os
-
     locate(SMOLLM2)
     outcome = python(
         "-m",

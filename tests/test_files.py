@@ -92,6 +92,11 @@ def test_bad_pictures(bundle, tmp_path):
     )
 
 
+def test_too_many_tiles_are_refused_before_they_are_made(bundle):
+    with pytest.raises(etkit.UsageError, match="context"):
+        etkit.load(bundle("smolvlm")).prompter.read([PLAIN] * 20)
+
+
 def tones(rate):
     time = np.arange(2 * rate) / rate
     return (

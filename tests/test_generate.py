@@ -91,7 +91,7 @@ def test_a_full_context_stops_clearly_and_the_model_goes_on(model, original):
 def test_media_must_match_its_placeholders(bundle):
     model = etkit.load(bundle("llava"))
     inputs = media_inputs(model)
-    with pytest.raises(etkit.UsageError, match="32 image placeholders.*16 embeddings"):
+    with pytest.raises(etkit.UsageError, match=r"32 image placeholders.*16 embeddings"):
         model.generate(**inputs | {"pixel_values": inputs["pixel_values"][:1]})
 
 
@@ -113,8 +113,8 @@ def test_streamed_pieces_join_to_whole_characters(text):
 
 
 def test_the_runner_imports_nothing_of_the_exporter(bundle):
-    code = f"import sys, etkit; etkit.load({str(bundle('llama3'))!r}).chat().send('Hi', max_new_tokens=2); print(*sys.modules)"
-    outcome = python("-c", code)
+    code = "import sys, etkit; etkit.load(sys.argv[1]).chat().send('Hi', max_new_tokens=2); print(*sys.modules)"
+    outcome = python("-c", code, bundle("llama3"))
     parts = {name.split(".")[1] for name in outcome.out.split() if name.startswith("etkit.")}
     assert "runtime" in parts and not parts & {"graph", "lower", "quantize", "checkpoint", "families", "exporter"}
     assert outcome.err == ""

@@ -86,7 +86,7 @@ def test_whispers_real_encoder(quantize, standin, tmp_path):
 
 
 def test_the_published_layout(standin, original, tmp_path):
-    """No processor_config.json or tokenizer_config.json, a config that says nothing of tying, and older tensor names."""
+    """No processor or tokenizer config, a model config that says nothing of tying, and older tensor names."""
     folder = shutil.copytree(standin("voxtral"), tmp_path / "published")
     features = json.loads((folder / "processor_config.json").read_text())["feature_extractor"]
     (folder / "preprocessor_config.json").write_text(json.dumps(features | {"processor_class": "VoxtralProcessor"}))

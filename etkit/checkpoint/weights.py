@@ -23,7 +23,7 @@ class LazyWeight(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, key: str, stored: Reader, shape: torch.Size, dtype: torch.dtype) -> "LazyWeight":
+    def __new__(cls: Any, key: str, stored: Reader, shape: torch.Size, dtype: torch.dtype) -> "LazyWeight":
         with torch.inference_mode():  # as the tracer's tensors are: a view of one can't be the other
             weight = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
         weight.key, weight.stored = key, stored

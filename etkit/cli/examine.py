@@ -61,7 +61,8 @@ def _say_verdict(verdict: dict[str, Any]) -> None:
     say(f"In all: {describe_fidelity(verdict)}")
     if text := verdict["text"]:
         say(
-            f"Text, {text['positions']:,} tokens: perplexity {text['perplexity']:.2f} (original {text['reference_perplexity']:.2f}), "
+            f"Text, {text['positions']:,} tokens: perplexity {text['perplexity']:.2f} "
+            f"(original {text['reference_perplexity']:.2f}), "
             f"KL {text['kl']:.3g} (99th percentile {text['kl_p99']:.3g}), top-1 {text['top1']:.1%}"
         )
     if (stock := verdict["stock_runner"]) and not stock["problem"]:
@@ -132,9 +133,8 @@ def _say_summary(name: str, summary: Any) -> None:
     say(f"{name}: {describe_memory(summary.bytes)}")
     for title, method in summary.methods.items():
         say(f"  {title}({tensors(method.inputs)}) -> {tensors(method.outputs)}")
-        say(
-            f"    planned memory: {describe_memory({'cache': method.cache_bytes, 'other': method.planned_bytes - method.cache_bytes})}"
-        )
+        planned = {"cache": method.cache_bytes, "other": method.planned_bytes - method.cache_bytes}
+        say(f"    planned memory: {describe_memory(planned)}")
         say(f"    {method.delegate_calls} delegate calls; outside the delegate:")
         say_table([(count, operator) for operator, count in method.kernel_calls.items()], "      ")
     say_table(list(summary.constants.items()), "  ")

@@ -1,5 +1,6 @@
 """The commands that make bundles."""
 
+import signal
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -47,19 +48,20 @@ def export(
     from etkit.bundle.manifest import read_manifest
     from etkit.templating import megabytes
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the export clears up after itself
     with progress.shown():
         folder = exporter.export(
             recipe, model, output, check=not no_check, force=force, trust_remote_code=trust_remote_code, **options
         )
     manifest = read_manifest(folder)
-    say(
-        f"Wrote {folder}: {megabytes(sum(entry.size for entry in manifest.files.values()))}, context {manifest.limits.context}"
-    )
+    size = sum(entry.size for entry in manifest.files.values())
+    say(f"Wrote {folder}: {megabytes(size)}, context {manifest.limits.context}")
     say(f"Against transformers: {describe_fidelity(manifest.fidelity) if manifest.fidelity else 'not checked'}")
     if manifest.refitted:
         layer, reason = next(iter(manifest.refitted.items()))
         say(
-            f"{len(manifest.refitted)} layers got the nearest scheme that fits. {layer} is {reason}; etkit.json lists all."
+            f"{len(manifest.refitted)} layers got the nearest scheme that fits; etkit.json lists them. "
+            f"{layer} is {reason}."
         )
     if manifest.device:
         say(f"Memory on a device: about {describe_memory(manifest.device.memory)}")

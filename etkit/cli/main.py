@@ -1,7 +1,7 @@
 """The `etkit` program: its commands, and how errors end it."""
 
+import gc
 import os
-import signal
 import sys
 from typing import Annotated
 
@@ -36,7 +36,7 @@ def main() -> None:
     if "--debug" in sys.argv:  # it is taken before or after the command
         sys.argv.remove("--debug")
         os.environ[DEBUG_VARIABLE] = "1"
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that an export clears up after itself
+    gc.set_threshold(200_000)  # importing torch and transformers makes millions of objects, and no garbage
     try:
         with quiet():
             app(prog_name="etkit")
@@ -48,9 +48,8 @@ def main() -> None:
         if isinstance(error, EtkitError):
             note(f"Error: {error}")
         elif isinstance(error, OSError):
-            note(
-                f"Error: {error.strerror or error}{f': {error.filename}' if error.filename else ''}.\nCheck the path and the disk."
-            )
+            where = f": {error.filename}" if error.filename else ""
+            note(f"Error: {error.strerror or error}{where}.\nCheck the path and the disk.")
         else:
             note(f"Error: {type(error).__name__}: {first_line(error)}.\nRun again with --debug for the traceback.")
         sys.exit(getattr(error, "exit_status", 1))

@@ -49,7 +49,8 @@ def say_table(rows: Sequence[Sequence[Any]], indent: str = "") -> None:
 def describe_fidelity(figures: Mapping[str, Any]) -> str:
     encoder = "" if figures.get("encoder_error") is None else f", encoder error {figures['encoder_error']:.2g}"
     return (
-        f"{figures['tokens_agreed']} of {figures['tokens']} greedy tokens agree, top-1 {figures['top1']:.1%}, KL {figures['kl']:.2g}, "
+        f"{figures['tokens_agreed']} of {figures['tokens']} greedy tokens agree, "
+        f"top-1 {figures['top1']:.1%}, KL {figures['kl']:.2g}, "
         f"largest logit error {figures['max_logit_error']:.2g} standard deviations{encoder}"
     )
 

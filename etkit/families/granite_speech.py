@@ -27,7 +27,7 @@ class GraniteSpeech(Multimodal):
     def media(self) -> Media:
         if self.model.config.has_lora_adapter:
             raise UnsupportedError(
-                "This Granite Speech has one decoder for audio (a LoRA adapter) and another for text, and a bundle has one.",
+                "This Granite Speech switches a LoRA adapter on for audio only, and a bundle has one decoder.",
                 "Use a release without the adapter, such as the one of the recipe granite-speech.",
             )
         features, seconds = self.processor.audio_processor, self.recipe.clip_seconds or _CLIP_SECONDS

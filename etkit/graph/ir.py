@@ -62,8 +62,9 @@ class Graph:
     def last_uses(self) -> dict[Node, list[Node]]:
         """For each node, the inputs that no later node needs."""
         uses: dict[Node, list[Node]] = {node: [] for node in self.nodes}
-        for source, node in {source: node for node in self.nodes for source in node.inputs()}.items():
-            uses[node] += [] if source is self.output else [source]
+        last_users = {source: node for node in self.nodes for source in node.inputs()}
+        for source, user in last_users.items():
+            uses[user] += [] if source is self.output else [source]
         return uses
 
 

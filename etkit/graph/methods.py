@@ -136,7 +136,7 @@ def _context(family: Family, media: Media | None) -> int:
         )
     if media and context < media.tokens_per_unit + 64:
         raise UsageError(
-            f"A context of {context} leaves no room beside the {media.tokens_per_unit} tokens of one {media.modality} input.",
+            f"A context of {context} is too small: one {media.modality} input takes {media.tokens_per_unit}.",
             f"Pass --context {media.tokens_per_unit + 64} or more.",
         )
     return context

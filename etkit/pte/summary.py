@@ -138,7 +138,7 @@ def _contract_problems(summary: Summary) -> list[str]:
         return ["It has no `forward` or `text_decoder` of two inputs, so it is not for the LLM runners."]
     checks = {
         "`get_max_seq_len` is missing: the runner can't be created.": "get_max_seq_len" not in constants,
-        "`get_eos_ids` is missing: the runner guesses a stop token, and may run past the end of the turn.": "get_eos_ids"
+        "`get_eos_ids` is missing: the runner guesses a stop token, and may run past a turn's end.": "get_eos_ids"
         not in constants,
         "`get_eos_ids` returns a tensor, where the runner needs scalars.": isinstance(
             constants.get("get_eos_ids"), dict

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor
 
 from etkit.checkpoint.weights import LazyWeight
@@ -95,7 +95,7 @@ class Plan:
 
     def put(self, node: Node, quantized: Quantized) -> None:
         path = self._calibrated.setdefault(matrix_key(node), self._scratch / f"{len(self._calibrated)}.safetensors")
-        save_file({"data": quantized.data, "scales": quantized.scales}, path)
+        path.write_bytes(save({"data": quantized.data, "scales": quantized.scales}))
 
     def matrix(
         self, node: Node, rounding: Callable[[Tensor, Scheme], Quantized] = round_to_nearest

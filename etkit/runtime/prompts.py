@@ -53,6 +53,10 @@ class Prompter:
         if self.media.patches:  # the processor would choose a resolution of its own
             size = self.media.unit_shape[3], self.media.unit_shape[2]
             return [picture.resize(size, int(self.processor.image_processor.resample)) for picture in pictures]
+        if pictures and self.media.preparation.get("split"):  # tiles take memory: count them before they are made
+            sizes = [(picture.height, picture.width) for picture in pictures]
+            tiles = sum(self.processor._get_num_multimodal_tokens(image_sizes=sizes).num_image_patches)
+            self._check_room(tiles * self.media.tokens_per_unit)
         return pictures
 
     def read_text(self, path: Path) -> str:
@@ -69,7 +73,8 @@ class Prompter:
         units = sum(-(-len(clip) // (rate * self.media.audio.unit_seconds)) for clip in clips)
         if self.media.variable_axis is None and units * self.media.audio.unit_seconds > max_seconds:
             raise UsageError(
-                f"These clips, each rounded up to {self.media.audio.unit_seconds} s, are longer than the {max_seconds} s that this bundle takes.",
+                f"These clips, each rounded up to {self.media.audio.unit_seconds} s, "
+                f"are longer than the {max_seconds} s that this bundle takes.",
                 "Give fewer, or export with a larger --context.",
             )
         return clips

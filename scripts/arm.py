@@ -1,0 +1,83 @@
+"""Run text bundles on ExecuTorch's aarch64 build under qemu-user, and compare their logits with this machine's.
+
+python scripts/arm.py FOLDER BUNDLE...
+
+It needs Debian's qemu-user and mmdebstrap, and uv. The first run puts an arm64 Python and its packages in FOLDER.
+"""
+
+import importlib.metadata
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+
+import etkit
+from etkit.runtime.prompts import Message
+from etkit.verification.cases import Case
+from etkit.verification.compare import reference_logits, run_bundle
+from etkit.verification.metrics import Errors
+
+# Dot products and int8 matrix products, as recent phones have them. SVE and SME are slow to emulate.
+_CPU = "max,sve=off,sme=off"
+_CPUINFO = (
+    "processor\t: 0\nFeatures\t: fp asimd fphp asimdhp asimddp i8mm\nCPU implementer\t: 0x41\nCPU architecture: 8\n"
+    "CPU variant\t: 0x0\nCPU part\t: 0xd47\nCPU revision\t: 0\n\n"
+)
+_ON_ARM = """
+import glob, platform, sys, torch
+from executorch.extension.pybindings import _C
+assert platform.machine() == "aarch64"
+torch.set_num_threads(1)
+torch.ops.load_library(*glob.glob(sys.argv[1] + "/executorch/extension/llm/custom_ops/*aot_lib.so"))
+results = []
+for path, calls in torch.load(sys.argv[2]):
+    module = _C._load_for_executorch(path)
+    results.append(torch.cat([module.forward(call)[0][0] for call in calls]))
+torch.save(results, sys.argv[2])
+"""
+
+
+def set_up(root: Path, site: Path) -> None:
+    packages = "--include=python3,libstdc++6,libgomp1"
+    subprocess.run(["mmdebstrap", "--variant=extract", "--arch=arm64", packages, "bookworm", root], check=True)
+    # qemu-user shows the host's /proc/cpuinfo unless the guest's root has one, and XNNPACK chooses kernels by it.
+    (root / "proc").mkdir(exist_ok=True)
+    (root / "proc/cpuinfo").write_text("".join(_CPUINFO.replace(": 0\nF", f": {core}\nF") for core in range(2)))
+    install = ["uv", "pip", "install", "--target", str(site), "--python-version", "3.11"]
+    install += ["--python-platform", "aarch64-manylinux_2_28"]
+    subprocess.run([*install, "numpy", f"torch=={torch.__version__.partition('+')[0]}"], check=True)
+    subprocess.run([*install, "--no-deps", f"executorch=={importlib.metadata.version('executorch')}"], check=True)
+
+
+def main(folder: Path, bundles: list[Path]) -> None:
+    root, site, exchange = folder / "root", folder / "site", folder / "calls.pt"
+    if not (site / "executorch").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        set_up(root, site)
+    jobs, ours, originals = [], [], []
+    for bundle in bundles:
+        model = etkit.load(bundle)
+        inputs = model.prompter.chat([Message("user", "How does a lighthouse work?")])
+        run, start = run_bundle(model, Case("arm", inputs, 32)), inputs["input_ids"].shape[1]
+        steps = [[torch.tensor([[token]]), torch.tensor([at])] for at, token in enumerate(run.tokens[:-1], start)]
+        jobs.append((str(bundle / "model.pte"), [[inputs["input_ids"], torch.arange(start)], *steps]))
+        original = transformers.AutoModelForCausalLM.from_pretrained(model.manifest.source.model, dtype=torch.float32)
+        ours.append(torch.cat(run.logits))
+        originals.append(reference_logits(original, inputs, run.tokens, None))
+    torch.save(jobs, exchange)
+    python = ["qemu-aarch64", "-cpu", _CPU, "-L", root, "-E", f"PYTHONPATH={site}", root / "usr/bin/python3.11"]
+    subprocess.run([*map(str, python), "-c", _ON_ARM, site, exchange], check=True)
+    for bundle, arm, x86, original in zip(bundles, torch.load(exchange), ours, originals, strict=True):
+        for name, pair in {
+            "Arm from x86": (arm, x86),
+            "Arm from transformers": (arm, original),
+            "x86 from transformers": (x86, original),
+        }.items():
+            figures = Errors.between(*pair).summary()
+            print(f"{bundle.name}, {name}: KL {figures['kl']:.2g}, top-1 {figures['top1']:.0%}")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]).resolve(), [*map(Path, sys.argv[2:])]) if len(sys.argv) > 2 else sys.exit(__doc__)

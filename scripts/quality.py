@@ -1,0 +1,145 @@
+"""Print the tables of docs/quantization.md: each real checkpoint in each scheme, measured on its .pte.
+
+python scripts/quality.py FOLDER --text WIKITEXT2_VALID --image PHOTO [--peers PEERS_FOLDER]
+
+Bundles that are already in FOLDER are used again.
+"""
+
+import argparse
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from peers import MODEL, peer_method
+from torch import Tensor
+
+import etkit
+from etkit.recipe import read
+from etkit.runtime.prompts import Message
+from etkit.verification.cases import Case
+from etkit.verification.compare import reference_logits, run_bundle
+from etkit.verification.metrics import Errors
+from etkit.verification.text import WINDOW, score_text, windows
+
+_TOKENS = 2048
+SCHEMES: dict[str, dict[str, Any]] = {
+    "none": {"quantize": "none"},
+    "int8": {"quantize": "int8"},
+    "int4": {"quantize": "int4"},
+    "int4, not calibrated": {"quantize": "int4", "calibration": "none"},
+}
+# What the defaults were chosen against, on SmolLM2.
+VARIANTS = {
+    "int4, all of the table in int4": [{"match": "lm_head", "quantize": "int4"}],
+    "int4, down_proj in int8": [{"match": "*.down_proj", "quantize": "int8"}],
+    "int4, v_proj in int8": [{"match": "*.v_proj", "quantize": "int8"}],
+}
+
+
+def exported(folder: Path, recipe: str, scheme: str) -> Path:
+    bundle, options = (
+        folder / f"{recipe} {scheme}",
+        SCHEMES.get(scheme) or {"quantize": "int4", "rules": VARIANTS[scheme]},
+    )
+    return bundle if bundle.exists() else etkit.export(recipe, output=bundle, check=False, **options)
+
+
+def row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def megabytes(file: Path) -> str:
+    return f"{file.stat().st_size / 1e6:,.0f}"
+
+
+def text_table(folder: Path, text: Path, image: Path) -> None:
+    row("Recipe", "Scheme", "MB", "KL", "Top-1", "Perplexity", "KL with pictures"), row(*["---"] * 7)
+    for recipe in ("smollm2", "gpt2", "smolvlm"):
+        loader = transformers.AutoModelForImageTextToText if recipe == "smolvlm" else transformers.AutoModelForCausalLM
+        original, cases = loader.from_pretrained(read(recipe).model, dtype=torch.float32), None
+        for scheme in SCHEMES:
+            model = etkit.load(bundle := exported(folder, recipe, scheme))
+            score, pictures = score_text(model, original, text, _TOKENS).summary(), ""
+            if model.manifest.media:
+                cases = cases or list(picture_cases(model, original, image))
+                kl = [
+                    Errors.between(torch.cat(run_bundle(model, case).logits), expected).kl for case, expected in cases
+                ]
+                pictures = f"{np.concatenate(kl).mean():.2g}"
+            figures = f"{score['kl']:.2g}", f"{score['top1']:.1%}", f"{score['perplexity']:.1f}"
+            row(f"`{recipe}`", scheme, megabytes(bundle / "model.pte"), *figures, pictures)
+
+
+def picture_cases(model: Any, original: Any, image: Path) -> Iterator[tuple[Case, Tensor]]:
+    """The original's own descriptions of a photograph and of its four quarters."""
+    [whole] = model.prompter.read([image])
+    width, height = whole.width // 2, whole.height // 2
+    for picture in (whole, *(whole.crop((x, y, x + width, y + height)) for x in (0, width) for y in (0, height))):
+        inputs = model.prompter.chat(
+            [Message("user", "Describe this picture in detail.", [picture])], do_image_splitting=False
+        )
+        out = original.generate(
+            **inputs, max_new_tokens=64, do_sample=False, return_dict_in_generate=True, output_logits=True
+        )
+        yield (
+            Case("picture", inputs, 64, out.sequences[0, inputs["input_ids"].shape[1] :].tolist()),
+            torch.cat(out.logits),
+        )
+
+
+def peer_table(folder: Path, text: Path, peers: Path) -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    original = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    chats = json.loads(Path(__file__).with_name("held_out_chat.json").read_bytes())
+    prompts = [
+        tokenizer.apply_chat_template([{"role": "user", "content": q}], add_generation_prompt=True) for q, _ in chats
+    ]
+    kinds = {
+        "Prose": list(windows(text, tokenizer, WINDOW, 1024)),
+        "Code": list(windows(Path(json.decoder.__file__), tokenizer, WINDOW, 1024)),
+        "Chat": [
+            (prompt["input_ids"], tokenizer.encode(answer)) for prompt, (_, answer) in zip(prompts, chats, strict=True)
+        ],
+    }
+    expected = {
+        kind: torch.cat(
+            [reference_logits(original, {"input_ids": torch.tensor([start])}, rest, None) for start, rest in texts]
+        )
+        for kind, texts in kinds.items()
+    }
+    files = {name: peers / name / "model.pte" for name in ("optimum", "export_llm")}
+    files |= {f"etkit {scheme}": exported(folder, "smollm2", scheme) / "model.pte" for scheme in ("int4", *VARIANTS)}
+    row("", "MB", *kinds, "Mean"), row(*["---"] * 6)
+    torch.set_num_threads(1)
+    for name, file in files.items():
+        call = peer_method(file)[0]
+        logits = {
+            kind: torch.stack([x for pair in texts for x in forced(call, *pair)]) for kind, texts in kinds.items()
+        }
+        kl = [np.mean(Errors.between(logits[kind], expected[kind]).kl) for kind in kinds]
+        row(name, megabytes(file), *(f"{value:.3f}" for value in (*kl, np.mean(kl))))
+
+
+def forced(call: Callable[[Tensor, int], Tensor], start: list[int], rest: list[int]) -> Iterator[Tensor]:
+    yield call(torch.tensor([start]), 0)
+    yield from (call(torch.tensor([[token]]), position) for position, token in enumerate(rest[:-1], len(start)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--text", type=Path, required=True)
+    parser.add_argument("--image", type=Path, required=True)
+    parser.add_argument("--peers", type=Path, help="the folder of peers.py, for the second table")
+    args = parser.parse_args()
+    text_table(args.folder, args.text, args.image)
+    if args.peers:
+        peer_table(args.folder, args.text, args.peers)
+
+
+if __name__ == "__main__":
+    main()
