@@ -2,7 +2,8 @@
 
 python scripts/compare.py FOLDER [--llama-cpp LLAMA_CPP_CHECKOUT] [--chart docs/speed.svg]
 
-FOLDER has the peers' exports, from peers.py. Every side uses all cores.
+FOLDER has the peers' exports, from peers.py. etkit's are kept there too: delete them to export again.
+Every side uses all cores.
 """
 
 import argparse
@@ -40,8 +41,10 @@ def pte_turn(path: Path) -> Callable[[], Speeds]:
 
     def turn() -> Speeds:
         torch.set_num_threads(1)  # torch's threads would fight the runtime's
-        prefill = max(speed(0, PREFILL, chunk) for chunk in {128, min(bound, PREFILL)})  # whichever suits the file
-        speed(PREFILL, LONG, 128)
+        prefill = max(
+            speed(0, PREFILL, chunk) for chunk in {min(bound, 128), min(bound, PREFILL)}
+        )  # whichever suits the file
+        speed(PREFILL, LONG, min(bound, 128))
         return {"prefill": prefill, "long": speed(LONG, LONG + STEPS, 1), "short": speed(SHORT, SHORT + STEPS, 1)}
 
     return turn
@@ -70,9 +73,9 @@ def resident_megabytes(path: Path) -> float:
     """What loading the file and running 1,536 positions adds to a process."""
     load_kernels()
     before = psutil.Process().memory_info().rss
-    call, _ = peer_method(path)
-    for start in range(0, 1536, 128):
-        call(_IDS[:, start : start + 128].clone(), start)
+    call, bound = peer_method(path)
+    for start in range(0, 1536, chunk := min(bound, 128)):
+        call(_IDS[:, start : min(start + chunk, 1536)].clone(), start)
     return (psutil.Process().memory_info().rss - before) / 1e6
 
 
@@ -99,11 +102,11 @@ def main() -> None:
     parser.add_argument("--chart", type=Path)
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
-    exports = {}
     for scheme in ("int4", "int8"):
         options = ["--recipe", "smollm2", "--quantize", scheme, "-o", args.folder / f"etkit {scheme}", "--force"]
-        exports[f"etkit {scheme}"] = measured([*ETKIT, "export", *options])
-    exports |= {file.parent.name: json.loads(file.read_bytes()) for file in sorted(args.folder.glob("*/export.json"))}
+        if not (record := args.folder / f"etkit {scheme}/export.json").exists():
+            record.write_text(json.dumps(measured([*ETKIT, "export", *options])))
+    exports = {file.parent.name: json.loads(file.read_bytes()) for file in sorted(args.folder.glob("*/export.json"))}
     files = {name: next((args.folder / name).glob("model.*")) for name in exports}
     rows = {name: {"export": exports[name]["seconds"], "file": files[name].stat().st_size / 1e6} for name in exports}
     programs = {name: file for name, file in files.items() if file.suffix == ".pte"}

@@ -33,7 +33,7 @@ def report(rounds: int, sides: dict[str, Callable[[], float]]) -> None:
 
 
 def runner(bundle: str) -> None:
-    model = etkit.load(bundle)
+    model: Any = etkit.load(bundle)
     model.programs["forward"]
     from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
 
@@ -65,7 +65,7 @@ def runner(bundle: str) -> None:
 
 
 def image(bundle: str, picture: str) -> None:
-    model = etkit.load(bundle)
+    model: Any = etkit.load(bundle)
     original = transformers.AutoModelForImageTextToText.from_pretrained(
         model.manifest.source.model, dtype=torch.float32
     )
@@ -79,7 +79,7 @@ def image(bundle: str, picture: str) -> None:
 
 @torch.inference_mode()
 def encoder(bundle: str, checkpoint: str) -> None:
-    model = etkit.load(bundle)
+    model: Any = etkit.load(bundle)
     # Only the encoder's weights are read, and so only they take memory.
     original = transformers.AutoModelForMultimodalLM.from_pretrained(checkpoint, dtype="auto").model
     original.audio_tower.float(), original.multi_modal_projector.float()

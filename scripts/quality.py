@@ -57,7 +57,8 @@ def megabytes(file: Path) -> str:
 
 
 def text_table(folder: Path, text: Path, image: Path) -> None:
-    row("Recipe", "Scheme", "MB", "KL", "Top-1", "Perplexity", "KL with pictures"), row(*["---"] * 7)
+    row("Recipe", "Scheme", "MB", "KL", "Top-1", "Perplexity", "KL with pictures")
+    row(*["---"] * 7)
     for recipe in ("smollm2", "gpt2", "smolvlm"):
         loader = transformers.AutoModelForImageTextToText if recipe == "smolvlm" else transformers.AutoModelForCausalLM
         original, cases = loader.from_pretrained(read(recipe).model, dtype=torch.float32), None
@@ -113,7 +114,8 @@ def peer_table(folder: Path, text: Path, peers: Path) -> None:
     }
     files = {name: peers / name / "model.pte" for name in ("optimum", "export_llm")}
     files |= {f"etkit {scheme}": exported(folder, "smollm2", scheme) / "model.pte" for scheme in ("int4", *VARIANTS)}
-    row("", "MB", *kinds, "Mean"), row(*["---"] * 6)
+    row("", "MB", *kinds, "Mean")
+    row(*["---"] * 6)
     torch.set_num_threads(1)
     for name, file in files.items():
         call = peer_method(file)[0]

@@ -110,10 +110,13 @@ def _granite_speech(config: Any, folder: Path) -> Any:
 
 
 def _voxtral(config: Any, folder: Path) -> Any:
+    from mistral_common.tokens.tokenizers.base import SpecialTokens
     from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
     fields = json.loads(importlib.resources.files("mistral_common").joinpath("data/tekken_240911.json").read_bytes())
-    names = {token["rank"]: token["token_str"].value for token in Tekkenizer.DEPRECATED_SPECIAL_TOKENS} | _TEKKEN_TOKENS
+    names = {
+        token["rank"]: SpecialTokens(token["token_str"]).value for token in Tekkenizer.DEPRECATED_SPECIAL_TOKENS
+    } | _TEKKEN_TOKENS
     size = config.text_config.vocab_size
     fields["config"] |= {"version": "v7", "default_vocab_size": size, "num_vocab_tokens": size}
     fields["vocab"] = fields["vocab"][:size]

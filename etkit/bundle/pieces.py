@@ -25,7 +25,8 @@ def prompt_pieces(prompter: Prompter) -> tuple[dict[str, Any], Examples]:
         unit = synthetic.sample(media, 0, 0.1)
         files = prompter.read(**{"audio" if media.audio else "images": [unit]})
         endings["_with_media"] = files * 2
-    forms, texts, examples, used = {}, {}, [], set()
+    forms, texts, examples = {}, {}, []
+    used: set[int] = set()
     for start, before in starts.items():
         for ending, files in endings.items():
             try:

@@ -175,7 +175,8 @@ def _convolution_over_patches(x: Tensor, weight: Tensor, bias: Tensor | None) ->
     kernel = weight.shape[2:]
     grid = [size // width for size, width in zip(x.shape[2:], kernel, strict=True)]
     if math.prod(grid) > 1:
-        x = x[(..., *(slice(count * width) for count, width in zip(grid, kernel, strict=True)))]
+        for axis, (count, width) in enumerate(zip(grid, kernel, strict=True), 2):
+            x = x.narrow(axis, 0, count * width)
         x = x.reshape(*x.shape[:2], *itertools.chain(*zip(grid, kernel, strict=True)))
         x = x.permute(0, *range(2, x.dim(), 2), 1, *range(3, x.dim(), 2))
     return F.linear(x.reshape(x.shape[0], *grid, -1), weight.flatten(1), bias).movedim(-1, 1)

@@ -56,7 +56,7 @@ def trace_methods(family: Family, tokens: int) -> Methods:
     return Methods(
         {"token_embedding": trace_embedding(family, length), "text_decoder": decoder},
         {media.method: trace_encoder(family, media)},
-        preprocessor and _trace_function(family, preprocessor),
+        _trace_function(family, preprocessor) if preprocessor else None,
         limits,
         media,
     )

@@ -37,7 +37,7 @@ def adapted(model: torch.nn.Module, cache_position: Tensor, threshold: int | Non
     def with_switch(forward: Any) -> Any:
         def rotary(x: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
             # transformers decides by the largest position, so one more is appended that decides for it.
-            deciding = (cache_position[None, :1] < 0).long() * threshold
+            deciding = (cache_position[None, :1] < 0).long() * (threshold or 0)
             return tuple(table[:, :-1] for table in forward(x, torch.cat([position_ids, deciding], dim=1)))
 
         return rotary

@@ -34,6 +34,7 @@ _recorder: ContextVar["Recorder"] = ContextVar("recorder")
 _SAME_TENSOR = {aten.detach.default, aten.detach_.default, aten.alias.default, aten.lift_fresh.default}
 _VIEWS = {aten.reshape.default, aten.permute.default, aten.slice.Tensor}
 _READS_VALUES = {aten._local_scalar_dense.default, aten.equal.default, aten.nonzero.default}
+_SLICE_DEFAULTS: list[Any] = [0, None, None, 1]
 _DATA_DEPENDENT = "depends on the values in a tensor, and a graph can't"
 
 
@@ -153,7 +154,7 @@ class Recorder(TorchDispatchMode):
 
         def convert(arg: Any) -> Any:
             if isinstance(arg, torch.SymInt | torch.SymFloat):
-                expression = arg.node._expr
+                expression: Any = arg.node._expr
                 if expression.free_symbols - {self._symbol}:
                     raise UnsupportedError(f"a size {_DATA_DEPENDENT}")
                 return dims.plain(expression.xreplace({self._symbol: LENGTH}))
@@ -229,7 +230,7 @@ class Recorder(TorchDispatchMode):
             inverse = [order.index(axis) for axis in range(len(order))]
             derive, write_back = (lambda x: build.permute(x, order)), (lambda old, new: build.permute(new, inverse))
         else:
-            axis, start, _, step = (*args, *(0, None, None, 1)[len(args) :])
+            axis, start, _, step = [*args, *_SLICE_DEFAULTS[len(args) :]]
             axis, start = axis % len(shape), 0 if start is None else start
             start = self.lift(torch.sym_max(start + base.shape[axis], 0) if start < 0 else start)
             where = (axis, start, start + (shape[axis] - 1) * step + 1, step)

@@ -78,7 +78,15 @@ def _convert(
         names = [f"{index}.{suffix}" for index in range(len(contents))]
         for name, content in zip(names, contents, strict=True):
             Path(scratch, name).write_bytes(content)
-        command = [installed("data/bin/flatc*"), *options, "-o", "out", installed(schema), *separator, *names]
+        command: list[str | Path] = [
+            installed("data/bin/flatc*"),
+            *options,
+            "-o",
+            "out",
+            installed(schema),
+            *separator,
+            *names,
+        ]
         result = subprocess.run(command, cwd=scratch, capture_output=True, text=True, errors="replace", check=False)
         if result.returncode:
             raise ValueError(f"not a valid FlatBuffer: {(result.stderr or result.stdout)[-300:].strip()}")

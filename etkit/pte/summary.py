@@ -153,6 +153,8 @@ def _contract_problems(summary: Summary) -> list[str]:
         ),
     }
     problems = [problem for problem, found in checks.items() if found]
+    tokens: list[int]
+    logits: list[int]
     tokens, logits = (
         value["shape"] if isinstance(value, dict) else [] for value in (decoder.inputs[0], decoder.outputs[0])
     )

@@ -69,7 +69,7 @@ class Calibration:
         inputs = Inputs(product(columns, columns))
         if is_head:  # too large to take whole, and as a tied table it must stay what it is
             for layer in layers:
-                plan.put(layer, plan.matrix(layer, inputs.quantize_one))
+                plan.put(layer, plan.quantized(layer, inputs.quantize_one))
             return
         weights = [fold(layer.args[1]) for layer in layers]
         if self._original:

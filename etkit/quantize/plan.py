@@ -97,15 +97,16 @@ class Plan:
         path = self._calibrated.setdefault(matrix_key(node), self._scratch / f"{len(self._calibrated)}.safetensors")
         path.write_bytes(save({"data": quantized.data, "scales": quantized.scales}))
 
-    def matrix(
-        self, node: Node, rounding: Callable[[Tensor, Scheme], Quantized] = round_to_nearest
-    ) -> Tensor | Quantized:
+    def matrix(self, node: Node) -> Tensor | Quantized:
         """The weights of a linear layer or an embedding, as the file is to hold them."""
-        matrix, scheme = node.args[node.op == aten.linear.default], self.scheme(node)
-        if scheme == FLOAT:
-            return fold(matrix)
+        if self.scheme(node) == FLOAT:
+            return fold(node.args[node.op == aten.linear.default])
         if path := self._calibrated.get(matrix_key(node)):
-            return Quantized(scheme, **load_file(path))
+            return Quantized(self.scheme(node), **load_file(path))
+        return self.quantized(node, round_to_nearest)
+
+    def quantized(self, node: Node, rounding: Callable[[Tensor, Scheme], Quantized]) -> Quantized:
+        matrix, scheme = node.args[node.op == aten.linear.default], self.scheme(node)
         rows, width = matrix.shape
         source = unread(matrix)
         step, result = max(1, _BLOCK_ELEMENTS // width), None

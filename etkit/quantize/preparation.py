@@ -51,7 +51,8 @@ class Quantization:
         )
         chosen = samples.read_samples(recipe.calibration, self._prompter, length, _POSITIONS)
         with stage("Preparing the calibration samples", len(chosen)) as advance:
-            graph, inputs = trace_decoder(self._family, length, length, all_positions=True), []
+            graph = trace_decoder(self._family, length, length, all_positions=True)
+            inputs: list[Tensor] = []
             self._rewrite(graph)
             for sample in chosen:
                 inputs += samples.decoder_inputs(sample, self._prompter, methods.decoder | methods.encoder, length)

@@ -37,7 +37,7 @@ def _halves(build: Builder, tensor: Node) -> tuple[Node, Node]:
 
 
 def _head(build: Builder, node: Node, *tables: Node) -> Node:
-    x, _, bias = (*node.args, None)[:3]
+    x, bias = node.args[0], (*node.args, None)[2]
     biases = _halves(build, bias) if bias else (None, None)
     parts = [
         build.add(aten.linear.default, (x, table, part), (*x.shape[:-1], table.shape[0]), node.dtype)

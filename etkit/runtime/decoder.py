@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,18 +49,18 @@ class Decoder:
         if len(self._keys) == self._limits.recompute_after:  # as transformers does, with the other frequencies
             added = torch.tensor([*self._keys[len(self._prompt.input_ids) :], token])
             return self.prefill(Prompt(torch.cat([self._prompt.input_ids, added]), self._prompt.units))
-        ids = torch.tensor([[token]])
+        ids = torch.from_numpy(np.array([[token]], np.int64))  # NumPy is the quicker for such small things
         return self._call(self._programs["token_embedding"](ids) if self._media else ids, [token])
 
     def _call(self, inputs: Tensor, keys: list[Hashable]) -> Tensor:
         start, stop = len(self._keys), len(self._keys) + len(keys)
         self._reached = max(self._reached, stop)
-        position = torch.arange(start, stop)
+        position = torch.from_numpy(np.arange(start, stop, dtype=np.int64))
         logits = self._programs["text_decoder" if self._media else "forward"](
             inputs, -1 - position if self._long else position
         )
         self._keys += keys
-        return logits[0, :, : self._vocab_size].float()
+        return torch.from_numpy(logits.float().numpy()[0, :, : self._vocab_size])
 
     def _reusable(self, prompt: Prompt, keys: list[Hashable]) -> int:
         pairs = list(zip(self._keys, keys[:-1], strict=False))  # the last position is computed for its logits

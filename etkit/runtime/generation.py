@@ -1,5 +1,6 @@
 """transformers' greedy and sampling loop, around a bundle's decoder."""
 
+import copy
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -71,7 +72,10 @@ class Generator(GenerationMixin):
             processors = self._get_logits_processor(
                 config, length, ids, prefix_allowed_tokens_fn, logits_processor or [], "cpu", {}
             )
-            criteria = self._get_stopping_criteria(config, stopping_criteria or [], tokenizer or self._tokenizer)
+            # The length and the stop tokens are compared as ints: as tensors they would slow a small model down.
+            others = copy.copy(config)
+            others.max_length = others._eos_token_tensor = None
+            criteria = self._get_stopping_criteria(others, stopping_criteria or [], tokenizer or self._tokenizer)
         except UsageError:
             raise
         except ValueError as error:
@@ -93,19 +97,20 @@ class Generator(GenerationMixin):
         length = result.prompt_ids.shape[1]
         sequence = torch.nn.functional.pad(result.prompt_ids, (0, context + 1 - length))
         stop_ids = [] if config._eos_token_tensor is None else config._eos_token_tensor.tolist()
+        tokens = sequence.numpy()[0]
         while True:
             scores = processors(sequence[:, :length], logits.clone()) if processors else logits
             token = int(torch.multinomial(scores.softmax(-1), 1) if config.do_sample else scores.numpy().argmax())
-            sequence[0, length], length = token, length + 1
+            tokens[length], length = token, length + 1
             result.token_ids.append(token)
             result.logits += [logits] if config.output_logits else []
             result.scores += [scores] if config.output_scores else []
             result.decode_seconds = time.perf_counter() - started
             on_token(token)
-            if any(rule(sequence[:, :length], tuple(result.scores) or None) for rule in criteria):
-                result.finish_reason = "length" if length >= config.max_length and token not in stop_ids else "stop"
-                return
-            if length > context:
-                result.finish_reason = "context"
+            is_stop = token in stop_ids or any(
+                rule(sequence[:, :length], tuple(result.scores) or None) for rule in criteria
+            )
+            if is_stop or length >= config.max_length or length > context:
+                result.finish_reason = "stop" if is_stop else "length" if length >= config.max_length else "context"
                 return
             logits = self._decoder.step(token)

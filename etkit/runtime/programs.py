@@ -67,7 +67,8 @@ def _exported_function(program: Any) -> Function:
     ]
 
     def call(*inputs: Tensor) -> Tensor:
-        result = module(*inputs, *states)
+        with torch.no_grad():
+            result = module(*inputs, *states)
         if states:
             result, *states[:] = result
         return result

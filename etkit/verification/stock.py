@@ -41,7 +41,7 @@ def check_stock_runner(folder: Path, manifest: Manifest) -> dict[str, Any]:
         )
         del model
         script = shipped_folder("runners") / program
-        command = [
+        command: list[str | Path] = [
             sys.executable,
             "-B",
             script,

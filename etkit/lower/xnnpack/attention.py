@@ -20,7 +20,7 @@ def attend(
     method, kv_heads, queries = lowering.method, keys.shape[1], lowering.value(query)
     _, length, heads, size = query.shape
     group = heads // kv_heads
-    visible = mask and lowering.once(mask, lambda: _cut_mask(lowering, mask, keys))
+    visible = lowering.once(mask, lambda: _cut_mask(lowering, mask, keys)) if mask else None
 
     def one_head(rows: Value, head: int, mask: Value | None) -> Value:
         scores = nodes.matmul(method, rows, _head(lowering, keys, head), transpose_right=True)

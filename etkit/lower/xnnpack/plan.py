@@ -91,7 +91,8 @@ def _step_tensors(method: Method, output: Value) -> list[tuple[list[Value], list
 
 def _live_nodes(nodes: Sequence[XnnNode], wanted: set[Value]) -> list[XnnNode]:
     """Without those that a rule for a later node made unnecessary."""
-    live, used = [], set()
+    live: list[XnnNode] = []
+    used: set[Value] = set()
     for node in reversed(nodes):
         if node.output in used or node.output.root in wanted:
             live.append(node)
