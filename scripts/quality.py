@@ -25,7 +25,7 @@ from etkit.verification.compare import reference_logits, run_bundle
 from etkit.verification.metrics import Errors
 from etkit.verification.text import WINDOW, score_text, windows
 
-_TOKENS = 2048
+_TOKENS = 1024
 SCHEMES: dict[str, dict[str, Any]] = {
     "none": {"quantize": "none"},
     "int8": {"quantize": "int8"},
@@ -36,7 +36,6 @@ SCHEMES: dict[str, dict[str, Any]] = {
 VARIANTS = {
     "int4, all of the table in int4": [{"match": "lm_head", "quantize": "int4"}],
     "int4, down_proj in int8": [{"match": "*.down_proj", "quantize": "int8"}],
-    "int4, v_proj in int8": [{"match": "*.v_proj", "quantize": "int8"}],
 }
 
 

@@ -93,12 +93,12 @@ def _random(name: str, like: Tensor, full: bool) -> Tensor:
     if not like.is_floating_point():
         return torch.zeros(like.shape, dtype=like.dtype)
     values = torch.randn(like.shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+    # A deep random network is chaotic unless, as in a trained one, attention is soft and each layer adds little.
+    gain = 0.1 if full and re.search(r"(o_proj|out_proj|down_proj|fc2|w2|q_proj)\.|q_norm|post_\w+norm", name) else 1
     if like.dim() < 2:
-        return values * 0.1 + (0 if name.endswith(("bias", "running_mean", "A_log")) else 1)
+        return gain * (values * 0.1 + (0 if name.endswith(("bias", "running_mean", "A_log")) else 1))
     if "embed" in name and like.dim() == 2:
         return values.mul_(0.04 if full else 0.12)
-    # A deep random network is chaotic unless, as in a trained one, attention is soft and each layer adds little.
-    gain = 0.1 if full and re.search(r"(o_proj|out_proj|down_proj|fc2|w2|q_norm|q_proj)\.", name) else 1
     gain *= 0.2 if "linear_attn.out_proj" in name else 1  # its normalized output magnifies any rounding
     return values.mul_(gain * like[0].numel() ** -0.5)
 
