@@ -127,7 +127,7 @@ TINY: dict[str, Fields] = {
     },
     "granite-speech": {
         "model_type": "granite_speech",
-        "text_config": decoder("granite", logits_scaling=2.0),
+        "text_config": decoder("granite", logits_scaling=2.0, attention_multiplier=0.2),
         "has_lora_adapter": False,
         "encoder_config": {
             "num_layers": 2,

@@ -33,9 +33,9 @@ class Result:
     name: str
     errors: Errors
     prompt_tokens: int
-    tokens: list[int]
+    tokens: list[int]  # the bundle's choice at each step
     reference_tokens: list[int]  # the original's choice at each step, given the same tokens before it
-    is_free: bool  # the bundle chose the tokens
+    is_free: bool  # those choices were fed back, and not a fixed text
     encoder_error: float | None = None
     fault: str | None = None  # "encoder", "stitching", "prefill" or "decode"
     fault_position: int | None = None
@@ -97,8 +97,9 @@ def compare(run: Run, reference: Any, manifest: Manifest) -> Result:
     ):
         expected = reference_logits(reference, run.case.inputs, run.tokens, manifest.limits.recompute_after)
     ids, tolerance = run.case.inputs["input_ids"][0], Tolerance.of(manifest)
-    errors = Errors.between(torch.cat(run.logits), expected)
-    result = Result(run.case.name, errors, len(ids), run.tokens, expected.argmax(-1).tolist(), run.case.forced is None)
+    logits = torch.cat(run.logits)
+    errors, choices = Errors.between(logits, expected), (logits.argmax(-1).tolist(), expected.argmax(-1).tolist())
+    result = Result(run.case.name, errors, len(ids), choices[0], choices[1], run.case.forced is None)
     if (step := errors.first_past(tolerance, _SLACK_OF_ONE_CASE)) is not None:
         blame(result, step)
     if manifest.media:
