@@ -72,6 +72,12 @@ def test_a_table_is_stored_once_only_where_it_is_tied(quantize, standin, tmp_pat
     assert summarize(tmp_path / "absent-pte/model.pte").bytes["delegated weights"] < table_bytes / 2
 
 
+def test_a_rule_for_the_head_keeps_the_table_shared(standin, tmp_path):
+    options = {"quantize": "int4", "calibration": "none", "rules": [{"match": "lm_head", "quantize": "int8"}]}
+    folder = etkit.export(model=standin("llama3", vocab_size=20000), output=tmp_path / "b", **options)
+    assert summarize(folder / "model.pte").bytes["delegated weights"] < 20000 * 64 / 2
+
+
 def test_both_parts_of_a_divided_table_give_their_rows(standin, original, tmp_path):
     source = standin("qwen3", vocab_size=20000)
     model = etkit.load(etkit.export(model=source, output=tmp_path / "b", quantize="int4", context=128))

@@ -11,6 +11,7 @@ from etkit.lower.xnnpack import nodes
 from etkit.lower.xnnpack.lowering import Lowering
 from etkit.lower.xnnpack.method import Value
 from etkit.quantize.schemes import FLOAT, Quantized
+from etkit.quantize.vocabulary import is_frequent_part
 
 
 def linear(lowering: Lowering, node: Node, x: Node, weight: Node, bias: Node | None = None) -> Value | None:
@@ -32,8 +33,10 @@ def linear(lowering: Lowering, node: Node, x: Node, weight: Node, bias: Node | N
     # delegates between them then hold no weights, so all layers share them and they stay in the processor's cache.
     method.flush()
     rows, products = nodes.quantize_rows(method, value), []
-    for scheme in dict.fromkeys(map(plan.scheme, layers)):
-        fused = [layer for layer in layers if plan.scheme(layer) == scheme]
+    # The parts of a head stay apart, so that they can share their bytes with the parts of the table.
+    groups = {layer: (plan.scheme(layer), is_frequent_part(layer.args[1])) for layer in layers}
+    for group in dict.fromkeys(groups.values()):
+        fused = [layer for layer in layers if groups[layer] == group]
         products.append((fused, nodes.linear(method, rows, _stacked([*map(plan.matrix, fused)]), _bias(fused))))
     method.flush()
     for fused, product in products:
