@@ -2,6 +2,11 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
+
+SAVE_AGAIN = "Download or save it again."
+DIVERGED = "The checkpoint is damaged, or its training diverged: take an earlier one."
+NEEDS_FAMILY = "This architecture needs a family of its own: see docs/adding-a-model.md."
 
 
 class EtkitError(Exception):
@@ -11,6 +16,7 @@ class EtkitError(Exception):
 
     def __init__(self, cause: str, remedy: str = "") -> None:
         super().__init__(f"{cause}\n{remedy}" if remedy else cause)
+        self.cause = cause
 
 
 class UsageError(EtkitError, ValueError):
@@ -29,6 +35,12 @@ class BundleError(EtkitError):
 
 class CheckError(EtkitError):
     """A bundle whose results differ from the original model's."""
+
+
+def require_type(name: str, value: object, kinds: Any, wanted: str) -> None:
+    """Refuse an argument of the Python API that is of none of `kinds`. `wanted` says them in words."""
+    if not isinstance(value, kinds):
+        raise UsageError(f"`{name}` can't be of type {type(value).__name__}.", f"Pass {wanted}.")
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -1,6 +1,7 @@
 """Progress on stderr: bars in a terminal, plain lines in a pipe, nothing unless switched on."""
 
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -22,6 +23,14 @@ def shown(enabled: bool = True) -> Iterator[None]:
         yield
     finally:
         _console.reset(token)
+
+
+def notice(text: str) -> None:
+    """Tell the user something that doesn't stop the job: beside the progress, or else as a warning."""
+    if console := _console.get():
+        console.print(text, soft_wrap=True)
+    else:
+        warnings.warn(text, stacklevel=1)
 
 
 @contextmanager

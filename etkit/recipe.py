@@ -1,12 +1,14 @@
 """A recipe: the choices of one export. Whatever a model's config states is read from there instead."""
 
+import os
 import tomllib
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 
 from etkit.errors import UsageError, suggest
+from etkit.progress import notice
 from etkit.shipped import shipped_folder
 from etkit.text import read_text
 
@@ -29,6 +31,7 @@ class Recipe(BaseModel):
 
     model: str | None = None
     revision: str | None = None
+    base: str | None = None  # for an adapter: the float model, in place of the one that its config names
     description: str = ""
     backend: Literal["xnnpack", "pt2"] = "xnnpack"
     quantize: Quantize = "int8"
@@ -41,6 +44,21 @@ class Recipe(BaseModel):
     stateless: bool = False
     image_size: tuple[int, int] | None = None  # height and width, for encoders without a resolution of their own
     clip_seconds: int | None = Field(None, ge=1, le=600)  # the longest clip, for encoders that take a clip whole
+
+    _given: set[str] = PrivateAttr(default_factory=set)  # the keys that came as options, and not from a file
+
+    def without_effect(self, key: str, subject: str, why: str) -> None:
+        """An option that does nothing is refused. A stored recipe has to keep opening, so there it is only named."""
+        if key in self._given:
+            raise UsageError(f"{subject} has no effect: {why}.", "Leave it out.")
+        notice(f"{subject} in the recipe has no effect: {why}.")
+
+    def set_aside(self, key: str, why: str) -> None:
+        """`key` doesn't apply to this export."""
+        default = Recipe.model_fields[key].default
+        if getattr(self, key) != default:
+            self.without_effect(key, f"`{key}`", why)
+            setattr(self, key, default)
 
 
 def shipped() -> dict[str, Path]:
@@ -62,7 +80,7 @@ def read(name: str | Path) -> Recipe:
     # Paths in a recipe are relative to it.
     nearby = {
         key: path.parent / Path(value).expanduser()
-        for key in ("model", "calibration")
+        for key in ("model", "base", "calibration")
         if (value := getattr(recipe, key))
     }
     return recipe.model_copy(update={key: str(file) for key, file in nearby.items() if file.exists()})
@@ -70,24 +88,29 @@ def read(name: str | Path) -> Recipe:
 
 def resolve(name: str | Path | None, **options: Any) -> Recipe:
     """A recipe with `options` laid over it. Options that are None leave it as it is."""
-    base = read(name).model_dump(exclude_unset=True) if name else {}
+    stored = read(name).model_dump(exclude_unset=True) if name else {}
     given = {
-        key: str(value) if isinstance(value, Path) else value for key, value in options.items() if value is not None
+        key: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for key, value in options.items()
+        if value is not None
     }
     if "model" in given:
-        base.pop("revision", None)  # it belongs to the recipe's own checkpoint
-    if given.get("backend") == "pt2":
-        base.pop("quantize", None)
-    chosen = base | given
-    recipe = _validated({"quantize": "none" if chosen.get("backend") == "pt2" else "int8"} | chosen, "")
-    if recipe.backend == "pt2" and recipe.quantize != "none":
-        raise UsageError(
-            "The pt2 backend doesn't quantize.", "Leave out --quantize; --dtype makes a pt2 bundle smaller."
-        )
-    if recipe.backend != "pt2" and (recipe.stateless or recipe.dtype != "float32"):
-        raise UsageError("--dtype and --stateless are for the pt2 backend.", "Add --backend pt2, or leave them out.")
-    if "calibration" in given and recipe.quantize != "int4":
-        raise UsageError("Only int4 is calibrated.", "Add --quantize int4, or leave out --calibration.")
+        stored.pop("revision", None)  # it belongs to the recipe's own checkpoint
+    recipe = _validated(stored | given, "")
+    recipe._given = set(given)
+    if recipe.backend == "pt2":
+        if recipe.quantize != "none" and "quantize" in recipe.model_fields_set:
+            recipe.without_effect("quantize", "`quantize`", "the pt2 backend doesn't quantize")
+        recipe.quantize = "none"
+        recipe.set_aside("rules", "the pt2 backend doesn't quantize")
+    else:
+        for key in ("dtype", "stateless"):
+            recipe.set_aside(key, "it is for --backend pt2")
+    if "int4" not in (recipe.quantize, *(rule.quantize for rule in recipe.rules)):
+        recipe.set_aside("calibration", "only int4 is calibrated")
+    for rule in recipe.rules:
+        if rule.quantize != "int4" and rule.group != Rule.model_fields["group"].default:
+            recipe.without_effect("rules", f"`group` in the rule for '{rule.match}'", "only int4 has groups")
     return recipe
 
 

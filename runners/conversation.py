@@ -5,6 +5,7 @@ import json
 import os
 import re
 import sys
+import time
 import unicodedata
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -35,6 +36,7 @@ class Bundle:
         pieces = self.facts["device"]["prompt"]["turns"].get(form) or sys.exit(
             f"This model has no turn of the form {form}."
         )
+        pieces = {name: self._dated(piece) for name, piece in pieces.items()}
         parts: list[Segment] = [carried]
         if "system" in extras:
             parts += [pieces["before_system"], self._normalized(str(system))]
@@ -53,6 +55,11 @@ class Bundle:
         if not self.facts["media"]:  # the text runner divides a prompt by itself
             return joined
         return [piece for part in joined for piece in (self._divided(part) if isinstance(part, str) else [part])]
+
+    def _dated(self, piece: str) -> str:
+        for marker, forms in self.facts["device"]["prompt"].get("dates", {}).items():
+            piece = piece.replace(marker, time.strftime(forms["strftime"]))
+        return piece
 
     def _normalized(self, text: str) -> str:
         return unicodedata.normalize(self.tokenizer["normalize"], text) if self.tokenizer["normalize"] else text

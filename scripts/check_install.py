@@ -26,8 +26,8 @@ def main() -> None:
         run(_SCRIPTS / "standins.py", "voxtral", "tiny-voxtral")
         run("-m", "etkit", "export", "--recipe", "voxtral", "--model", "tiny-voxtral")
         run("-c", "import soundfile, etkit.synthetic as s; soundfile.write('clip.mp3', s.sound(0, 2, 44100), 44100)")
-        run("-m", "etkit", "transcribe", "voxtral-pte", "clip.mp3", "--max-new-tokens", 8)
-        run("-m", "etkit", "verify", "voxtral-pte")
+        run("-m", "etkit", "transcribe", "tiny-voxtral-pte", "clip.mp3", "--max-new-tokens", 8)
+        run("-m", "etkit", "verify", "tiny-voxtral-pte")
 
 
 if __name__ == "__main__":

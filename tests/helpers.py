@@ -1,6 +1,7 @@
 import contextlib
 import io
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from unittest import mock
 
 import soundfile
 import torch
+from safetensors.torch import load_file, save_file
 
 from etkit import synthetic
 from etkit.cli.main import main
@@ -124,3 +126,14 @@ def stock_runner(folder, kind="TextLLMRunner"):
     from executorch.extension.llm import runner
 
     return getattr(runner, kind)(str(folder / "model.pte"), str(folder / read_manifest(folder).device.tokenizer.file))
+
+
+def edit_json(file, **fields):
+    file.write_text(json.dumps(json.loads(file.read_text()) | fields))
+
+
+def with_weights(source, folder, change):
+    """A copy of a checkpoint, whose weights are what `change` makes of them."""
+    file = shutil.copytree(source, folder) / "model.safetensors"
+    save_file(change(load_file(file)), file, {"format": "pt"})
+    return folder

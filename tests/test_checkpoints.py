@@ -10,7 +10,7 @@ import peft
 import pytest
 import torch
 import transformers
-from helpers import ROOT, SMOLLM2, assert_same_generation, cli, python, token_ids
+from helpers import ROOT, SMOLLM2, assert_same_generation, cli, edit_json, python, token_ids, with_weights
 from safetensors.torch import load_file, save_file
 from standin_processors import make_tokenizer
 from standin_shapes import TINY
@@ -27,7 +27,7 @@ def exported(source, tmp_path, **options):
 
 def with_config(source, folder, **fields):
     shutil.copytree(source, folder)
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | fields))
+    edit_json(folder / "config.json", **fields)
     return folder
 
 
@@ -44,7 +44,7 @@ def test_weights_under_their_published_names_are_streamed(name, standin, origina
     """`save_pretrained` writes the names that the hub's checkpoints have, and not today's modules'."""
     folder = shutil.copytree(standin(name), tmp_path / "m")
     original(name).save_pretrained(folder)
-    with mock.patch("etkit.checkpoint.model._loaded", side_effect=AssertionError("loaded whole")):
+    with mock.patch("etkit.checkpoint.model._converted", side_effect=AssertionError("loaded whole")):
         model = etkit.load(etkit.export(model=folder, output=tmp_path / "b", quantize="none"))
     assert_same_generation(model, original(name), PROMPT)
 
@@ -62,7 +62,7 @@ def test_the_text_model_of_a_checkpoint_with_towers(name, model_type, towers, or
     whole.get_decoder().load_state_dict(original(name).model.state_dict())
     whole.lm_head.load_state_dict(original(name).lm_head.state_dict())
     whole.save_pretrained(tmp_path / "m"), make_tokenizer().save_pretrained(tmp_path / "m")
-    with mock.patch("etkit.checkpoint.model._loaded", side_effect=AssertionError("loaded whole")):
+    with mock.patch("etkit.checkpoint.model._converted", side_effect=AssertionError("loaded whole")):
         assert_same_generation(exported(tmp_path / "m", tmp_path), whole, PROMPT)
 
 
@@ -185,12 +185,97 @@ def test_own_code_runs_only_when_trusted(remote, tmp_path):
         ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "an encoder"),
         ({"model_type": "paligemma"}, "no family"),
         ({"num_hidden_layers": 4, "layer_types": None}, "lacks the weight model.layers.3"),
+        ({"num_hidden_layers": 2, "layer_types": None}, "has the weight model.layers.2"),
+        ({"hidden_size": "wide"}, "hidden_size"),
     ],
 )
 def test_other_kinds_of_model_get_two_lines(fields, cause, standin, tmp_path):
     cli(
         "export", "--model", with_config(standin("qwen3"), tmp_path / "m", **fields), "-o", tmp_path / "b"
     ).assert_error(1, cause)
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        lambda key: "_orig_mod." + key,
+        lambda key: "module._orig_mod." + key,
+        lambda key: key.replace(".mlp.", "._checkpoint_wrapped_module._orig_mod.mlp."),
+    ],
+    ids=["compiled", "data-parallel", "each layer"],
+)
+def test_names_with_trainings_wrappers(wrapped, standin, original, tmp_path):
+    folder = with_weights(standin("qwen3"), tmp_path / "m", lambda old: {wrapped(key): old[key] for key in old})
+    assert_same_generation(exported(folder, tmp_path), original("qwen3"), PROMPT)
+
+
+def test_a_loaded_model_in_trainings_wrappers(original, tmp_path):
+    wrapped = torch.nn.DataParallel(torch.compile(original("qwen3")))
+    assert_same_generation(exported(wrapped, tmp_path, processor=make_tokenizer()), original("qwen3"), PROMPT)
+
+
+def test_saved_without_its_head(original, tmp_path):
+    for name in ("llama3", "qwen3"):
+        original(name).model.save_pretrained(tmp_path / name), make_tokenizer().save_pretrained(tmp_path / name)
+    assert_same_generation(exported(tmp_path / "llama3", tmp_path), original("llama3"), PROMPT)  # it is tied
+    cli("export", "--model", tmp_path / "qwen3", "-o", tmp_path / "b").assert_error(1, "lacks the weight lm_head")
+
+
+def test_generation_settings_in_an_old_config(standin, original, tmp_path):
+    folder = with_config(standin("qwen3"), tmp_path / "m", repetition_penalty=3.0, no_repeat_ngram_size=1)
+    (folder / "generation_config.json").unlink()
+    model = exported(folder, tmp_path)
+    assert model.generation_config.repetition_penalty == 3
+    assert_same_generation(model, original(folder), PROMPT)
+
+
+def test_float_weights_of_quantization_aware_training(standin, original, tmp_path):
+    from torchao.quantization import quantize_
+    from torchao.quantization.qat import IntxFakeQuantizeConfig, QATConfig
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(standin("qwen3"))
+    learned = IntxFakeQuantizeConfig(torch.int4, group_size=32, is_dynamic=False, range_learning=True)
+    quantize_(model, QATConfig(weight_config=learned, step="prepare"))
+    model.save_pretrained(tmp_path / "m"), make_tokenizer().save_pretrained(tmp_path / "m")
+    edit_json(tmp_path / "m/config.json", quantization_config={"quant_method": "torchao"})
+    for source in (tmp_path / "m", model):
+        bundle = exported(source, tmp_path, processor=make_tokenizer(), force=True)
+        assert_same_generation(bundle, original("qwen3"), PROMPT)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json", "config.json"])
+def test_a_git_lfs_pointer_is_named(name, standin, tmp_path):
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n"
+    (shutil.copytree(standin("qwen3"), tmp_path / "m") / name).write_text(pointer)
+    cli("export", "--model", tmp_path / "m", "-o", tmp_path / "b").assert_error(1, name, "git lfs pull")
+
+
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+@pytest.mark.parametrize("quantize", ["none", "int8"])
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda weights: weights | {UP: weights[UP] * torch.nan}, "1.mlp.up_proj"),
+        (lambda weights: weights | {UP: weights[UP].to(torch.int8)}, "already quantized"),
+        (lambda weights: weights | {UP: weights[UP][:8]}, f"{UP} of m has the shape [8, 64]"),
+        (lambda weights: weights | {UP.replace("weight", "bias"): torch.ones(96)}, "up_proj.bias, for which"),
+    ],
+    ids=["not a number", "integers", "shape", "left over"],
+)
+def test_a_bad_checkpoint_is_not_blamed_on_its_family(change, cause, quantize, standin, tmp_path):
+    folder = with_weights(standin("qwen3"), tmp_path / "m", change)
+    outcome = cli("export", "--model", folder, "--quantize", quantize, "-o", tmp_path / "b")
+    outcome.assert_error(1, cause)
+    assert "family" not in outcome.err
+
+
+def test_a_tokenizer_of_another_model(standin, tmp_path):
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens([*(f"<{n}>" for n in range(9)), "user"])
+    with pytest.raises(etkit.UsageError, match=r"'user'.*only 704 rows"):
+        exported(standin("qwen3"), tmp_path, processor=tokenizer)
 
 
 def test_a_damaged_checkpoint(standin, tmp_path):

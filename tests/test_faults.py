@@ -18,6 +18,7 @@ SABOTAGED = """
 import os, resource, signal, sys
 from unittest import mock
 from etkit.cli.main import main
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 target, action = sys.argv.pop(1), sys.argv.pop(1)
 if action == "full":  # writes fail past this size, as they do on a full disk
     import etkit.exporter
@@ -41,7 +42,7 @@ def replace(folder, source, *options):
     ("target", "action"),
     [
         ("etkit.pte.file.Writer.finish", "SIGKILL"),
-        ("etkit.exporter.check_bundle", "SIGKILL"),
+        ("etkit.exporter.check_export", "SIGKILL"),
         ("etkit.bundle.staging._exchange", "SIGKILL"),
         ("etkit.pte.file.Writer.finish", "SIGINT"),
         ("etkit.exporter.write_readme", "SIGTERM"),
@@ -90,10 +91,31 @@ def test_only_what_etkit_wrote_is_replaced(own_bundle, standin, tmp_path):
     assert contents(tmp_path) == before
 
 
+def test_force_keeps_the_folders_permissions(own_bundle, standin):
+    (own_bundle / "notes").mkdir(0o700)
+    own_bundle.chmod(0o750)
+    assert cli(*replace(own_bundle, standin("qwen3"), "--no-check")).status == 0
+    assert [folder.stat().st_mode & 0o777 for folder in (own_bundle, own_bundle / "notes")] == [0o750, 0o700]
+
+
+def test_only_a_failure_at_the_output_is_blamed_on_it(standin, tmp_path):
+    (tmp_path / "file").touch()
+    cli(*replace(tmp_path / "file/b", standin("qwen3"))).assert_error(1, "Can't write")
+    with mock.patch("etkit.exporter.open_checkpoint", side_effect=PermissionError(13, "Permission denied", "/m/a.bin")):
+        cli(*replace(tmp_path / "b", standin("qwen3"))).assert_error(1, "Can't open /m/a.bin: Permission denied")
+
+
+def test_the_readme_may_be_edited_or_removed(own_bundle):
+    expected = etkit.load(own_bundle).chat().send("Hi", max_new_tokens=3).token_ids
+    for change in (lambda file: file.write_text("Ours."), lambda file: file.unlink()):
+        change(own_bundle / "README.md")
+        assert etkit.load(own_bundle).chat().send("Hi", max_new_tokens=3).token_ids == expected
+
+
 @pytest.mark.parametrize("damage", ["missing", "truncated", "altered"])
 def test_each_damaged_file_is_named(damage, bundle, tmp_path):
     folder = shutil.copytree(bundle("smolvlm", split=True), tmp_path / "b")
-    for path in sorted(folder.iterdir()):
+    for path in sorted({*folder.iterdir()} - {folder / "README.md"}):
         data = path.read_bytes()
         middle = len(data) // 2
         path.unlink()

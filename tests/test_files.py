@@ -47,6 +47,11 @@ PICTURES = {
     "palette.png": (PLAIN.quantize().save, PLAIN),
     "グレー.png": (GREY.save, GREY),
     "16 bit.png": (Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257).save, GREY),
+    "32 bit.tif": (GREY.convert("I").save, GREY),
+    "16 in 32 bit.tif": (Image.fromarray(np.asarray(GREY).astype(np.int32) * 257).save, GREY),
+    "all 31 bits.tif": (Image.fromarray(np.asarray(GREY).astype(np.int32) << 23).save, GREY),
+    "float.tif": (Image.fromarray(np.asarray(GREY).astype(np.float32) / 255).save, GREY),
+    "float to 255.tif": (GREY.convert("F").save, GREY),
     "cmyk.jpg": (lambda path: PLAIN.convert("CMYK").save(path, quality=98), PLAIN),
     "really a png.jpg": (lambda path: PLAIN.save(path, "PNG"), PLAIN),
 }
@@ -129,6 +134,36 @@ def test_recordings_give_the_plain_files_samples(name, rate, channels, subtype, 
     decoded, expected = read_audio(tmp_path / name, 16000, 30), tones(16000)
     assert abs(len(decoded) - len(expected)) < 800
     assert np.abs(decoded[800:31000] - expected[800:31000]).mean() < 0.01
+
+
+@pytest.mark.parametrize("channels", [6, 8])
+def test_speech_in_the_centre_of_surround_sound_keeps_its_level(channels, tmp_path):
+    samples = np.zeros((32000, channels), np.float32)
+    samples[:, 2], samples[:, 3] = tones(16000), 0.5 * np.sin(np.arange(32000) / 50)  # and a rumble for the subwoofer
+    soundfile.write(tmp_path / "film.flac", samples, 16000, "PCM_24")
+    np.testing.assert_allclose(read_audio(tmp_path / "film.flac", 16000, 30), tones(16000), atol=1e-5)
+
+
+@pytest.mark.parametrize("tail", [bytes(2048), b"\xff" * 700, b"TAG" + bytes(125)], ids=["zeros", "ones", "tag"])
+def test_what_follows_an_mp3s_last_frame_is_left_out(tail, tmp_path):
+    soundfile.write(tmp_path / "a.mp3", tones(16000), 16000)
+    (tmp_path / "b.mp3").write_bytes((tmp_path / "a.mp3").read_bytes() + tail)
+    np.testing.assert_array_equal(*(read_audio(tmp_path / name, 16000, 30) for name in ("a.mp3", "b.mp3")))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "half", "middle"), [(np.int16, 2**15, 0), (np.int32, 2**31, 0), (np.uint8, 128, 128)]
+)
+def test_integer_samples_span_their_type(dtype, half, middle):
+    samples = (tones(16000).astype(float) * half + middle).round().astype(dtype)
+    np.testing.assert_allclose(read_audio(samples, 16000, 30), tones(16000), atol=max(1 / half, 1e-7))
+
+
+def test_samples_and_pixels_of_no_known_range_are_refused():
+    with pytest.raises(etkit.UsageError, match="int64"):
+        read_audio(np.array([1, -300, 20]), 16000, 30)
+    with pytest.raises(etkit.UsageError, match="from -1000 to 10"):
+        read_image(Image.fromarray(np.array([[-1000, 10]], np.float32)))
 
 
 def test_prompt_files(bundle, tmp_path):

@@ -54,6 +54,42 @@ def test_every_stop_token_and_stop_string_stops(model):
     assert stopped[0, 9:].tolist() == reply[:2]
 
 
+def test_custom_criteria_act_as_in_transformers(model, original):
+    prompt = {"input_ids": token_ids(9)}
+    first, second, third = model.generate(**prompt, max_new_tokens=3)[0, 9:].tolist()
+    for criterion, options, length in [
+        (transformers.MaxLengthCriteria(20), {"max_new_tokens": 4}, 20),
+        (transformers.EosTokenCriteria(third), {"eos_token_id": first}, 12),
+    ]:
+        options |= {"stopping_criteria": transformers.StoppingCriteriaList([criterion]), "min_new_tokens": None}
+        assert assert_same_generation(model, original("llama3"), prompt, **options).shape[1] == length
+
+    def calls_of(generator):
+        seen = []
+
+        def watch(ids, scores):
+            seen.append((ids.tolist(), scores and len(scores)))
+            return torch.tensor([False])
+
+        generator.generate(**prompt, eos_token_id=second, output_scores=True, stopping_criteria=[watch])
+        return seen
+
+    assert calls_of(model) == calls_of(original("llama3"))
+
+
+def test_the_pad_token_can_be_meant(model, original):
+    ids = torch.tensor([[120, 0, 121]])
+    assert_same_generation(model, original("llama3"), {"input_ids": ids, "attention_mask": torch.ones_like(ids)})
+
+
+def test_token_types_have_to_mark_the_pictures(bundle):
+    model = etkit.load(bundle("gemma3-vision"))
+    inputs = media_inputs(model)
+    for types in (None, torch.zeros_like(inputs["token_type_ids"])):
+        with pytest.raises(etkit.UsageError, match="token_type_ids"):
+            model.generate(**inputs | {"token_type_ids": types})
+
+
 def test_streamer_gets_the_prompt_and_each_token(model):
     streamer = transformers.TextIteratorStreamer(model.tokenizer, skip_prompt=True)
     out = model.generate(token_ids(5), max_new_tokens=10, streamer=streamer)
@@ -69,6 +105,14 @@ def test_streamer_gets_the_prompt_and_each_token(model):
         ({"assistant_model": object()}, "assistant_model"),
         ({"output_hidden_states": True}, "output_hidden_states"),
         ({"attention_mask": torch.tensor([[0, 1, 1, 1]])}, "Padding"),
+        ({"input_ids": torch.tensor([[0, 0, 120, 121]])}, "Padding"),
+        ({"token_type_ids": torch.ones(1, 4, dtype=torch.int64)}, "token_type_ids"),
+        ({"input_ids": "Hello"}, "`input_ids` can't be of type str"),
+        ({"input_ids": torch.ones(1, 4)}, "float32"),
+        ({"max_new_tokens": "5"}, "`max_new_tokens` can't be of type str"),
+        ({"generation_config": {"top_k": 1}}, "GenerationConfig"),
+        ({"stopping_criteria": print}, "stopping_criteria"),
+        ({"streamer": print}, "streamer"),
         ({"pixel_values": torch.zeros(1)}, "pixel_values"),
         ({"max_new_token": 3}, "max_new_token"),
         ({"input_ids": torch.tensor([[5000]])}, "5000"),
@@ -106,7 +150,7 @@ def test_split_bundle_generates_the_same(bundle, original):
 def test_streamed_pieces_join_to_whole_characters(text):
     """Pitfall 6."""
     tokenizer, pieces = make_tokenizer(), []
-    stream = TextStream(tokenizer, pieces.append)
+    stream = TextStream(tokenizer, (), pieces.append)
     for token in tokenizer.encode(text + "🙂한", add_special_tokens=False):
         stream.add(token)
     assert "".join(pieces) == text + "🙂한"

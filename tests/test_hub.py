@@ -48,13 +48,13 @@ def hub(standin):
         server.shutdown()
 
 
-def export_voxtral(hub, tmp_path):
+def export_voxtral(hub, tmp_path, *options):
     settings = {
         "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
         "HF_HOME": str(tmp_path / "cache"),
         "HF_TOKEN": "hf_secret",
     }
-    return python("-m", "etkit", "export", "--recipe", "voxtral", cwd=tmp_path, env=os.environ | settings)
+    return python("-m", "etkit", "export", "--recipe", "voxtral", *options, cwd=tmp_path, env=os.environ | settings)
 
 
 def test_the_headline_command_skips_the_second_copy(hub, tmp_path):
@@ -63,10 +63,18 @@ def test_the_headline_command_skips_the_second_copy(hub, tmp_path):
     assert any(path.endswith("/model.safetensors") for path in hub.paths) and not any(
         "consolidated" in path for path in hub.paths
     )
+    assert "Downloading" in outcome.err and " 0 MB" not in outcome.err
     manifest = json.loads((tmp_path / "voxtral-pte/etkit.json").read_text())
     assert (manifest["source"]["revision"], manifest["recipe"]["quantize"]) == (COMMIT, "int4")
     for file in (tmp_path / "voxtral-pte").iterdir():
         assert b"hf_secret" not in file.read_bytes() and str(tmp_path).encode() not in file.read_bytes()
+
+
+def test_a_download_that_broke_off_is_named(hub, tmp_path):
+    assert export_voxtral(hub, tmp_path, "--no-check", "--quantize", "int8", "-o", "first").status == 0
+    next((tmp_path / "cache").rglob("model.safetensors")).unlink()
+    hub.shutdown(), hub.server_close()
+    export_voxtral(hub, tmp_path).assert_error(1, "only part of", "can't be reached")
 
 
 @pytest.mark.parametrize(

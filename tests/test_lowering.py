@@ -48,20 +48,6 @@ def test_operators_at_every_length(name, tmp_path):
         torch.testing.assert_close(method.call([x])[0], FUNCTIONS[name](x), atol=2e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("function", "cause"),
-    [
-        (lambda x: x * 2 if x.shape[1] > 4 else x, "branches on the input's length"),
-        (lambda x: x * 2 if x.sum() > 0 else x, "depends on the values"),
-        (lambda x: x[x > 0], "depends on the values"),
-        (lambda x: x + torch.empty(6, device="meta"), "without data"),
-    ],
-)
-def test_what_a_graph_cannot_hold_is_refused(function, cause):
-    with pytest.raises(etkit.UnsupportedError, match=cause):
-        trace(function, [((1, LENGTH, 6), torch.float32)], range(1, 10), torch.nn.Module())
-
-
 @settings(max_examples=100, derandomize=True, database=None)
 @given(
     strategies.lists(

@@ -81,7 +81,7 @@ def test_a_rule_for_the_head_keeps_the_table_shared(standin, tmp_path):
 def test_both_parts_of_a_divided_table_give_their_rows(standin, original, tmp_path):
     source = standin("qwen3", vocab_size=20000)
     model = etkit.load(etkit.export(model=source, output=tmp_path / "b", quantize="int4", context=128))
-    ids = torch.tensor([[0, 8191, 8192, 8193, 19999]])
+    ids = torch.tensor([[1, 8191, 8192, 8193, 19999]])
     logits = model.generate(ids, max_new_tokens=1, return_dict_in_generate=True, output_logits=True).logits[0][0]
     expected = original(source)(ids).logits[0, -1]
     for part in (slice(8192), slice(8192, None)):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from helpers import GPT2, SMOLLM2, SMOLVLM, STORY, assert_same_generation, cli, run_app, stock_runner, stock_text
+from PIL import Image
 
 import etkit
 from etkit import synthetic
@@ -92,6 +93,11 @@ def test_smolvlm_generates_as_transformers(bundle, original):
     pictures = [synthetic.picture(1, 600, 250), synthetic.picture(2, 200, 300)]
     inputs = model.prompter.chat([Message("user", "Compare these.", pictures)], size={"longest_edge": 512})
     assert_same_generation(model, original(SMOLVLM), inputs, steps=32, tolerance=2e-3)
+
+
+def test_smolvlm2_reads_a_picture(bundle):
+    model = etkit.load(bundle("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", quantize="int8"))
+    assert "red" in model.chat().send("What colour is this?", Image.new("RGB", (512, 96), "red")).text.lower()
 
 
 @smolvlm

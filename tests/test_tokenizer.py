@@ -10,7 +10,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from etkit.bundle.tokenizer import SAMPLES, device_ids, device_tokenizer
 
-TEXT = "Crème brûlée, パンダ, 한글 e\u0301"
+TEXT = "Crème brûlée, パンダ, 한글 e\u0301     a\n\n\n\n\nt"
 
 
 def sentencepiece_like(normalizer, pre_tokenizer):
@@ -31,7 +31,15 @@ def with_normalizer(normalizer):
     return tokenizer
 
 
+def with_added_runs():
+    """Runs of spaces and of newlines are added tokens, as in Gemma 3's."""
+    tokenizer = TOKENIZERS["gemma"]()
+    tokenizer.add_tokens([tokenizers.AddedToken(run, normalized=False) for run in ("▁▁", "\n", "\n\n", "\n\n\n")])
+    return tokenizer
+
+
 TOKENIZERS = {
+    "gemma 3": with_added_runs,
     "nfc": lambda: with_normalizer(normalizers.NFC()),
     "metaspace": lambda: sentencepiece_like(None, pre_tokenizers.Metaspace(prepend_scheme="first", split=False)),
     "splitting metaspace": lambda: sentencepiece_like(None, pre_tokenizers.Metaspace(prepend_scheme="always")),
@@ -51,7 +59,7 @@ def test_the_named_file_gives_transformers_ids(name, tmp_path):
     before, facts = (tmp_path / "tokenizer.json").read_bytes(), device_tokenizer(tmp_path, tokenizer, [])
     assert facts.file, facts.notes
     text = unicodedata.normalize(facts.normalize, TEXT) if facts.normalize else TEXT
-    lead = "" if name in ("nfc", "gemma") else " "
+    lead = "" if name in ("nfc", "gemma", "gemma 3") else " "
     assert device_ids(tmp_path / facts.file, [lead + text]) == [tokenizer.encode(TEXT, add_special_tokens=False)]
     assert (tmp_path / "tokenizer.json").read_bytes() == before
 

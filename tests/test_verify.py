@@ -5,20 +5,14 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import STORY, cli
-from safetensors.torch import load_file, save_file
+from helpers import STORY, cli, with_weights
 
 import etkit
 from etkit import synthetic
 from etkit.runtime.decoder import Decoder
+from etkit.runtime.prompts import Message
 from etkit.runtime.stitching import Stitcher
-
-
-def edited(source, folder, change):
-    shutil.copytree(source, folder)
-    weights = load_file(folder / "model.safetensors")
-    save_file(change(weights), folder / "model.safetensors", {"format": "pt"})
-    return folder
+from etkit.verification.stock import difference
 
 
 def swap_layers(weights):
@@ -31,7 +25,7 @@ def swap_layers(weights):
 @pytest.mark.parametrize("quantize", ["none", "int8", "int4"])
 def test_two_layers_swapped(quantize, standin, tmp_path):
     wrong = etkit.export(
-        model=edited(standin("llama3"), tmp_path / "m", swap_layers), output=tmp_path / "b", quantize=quantize
+        model=with_weights(standin("llama3"), tmp_path / "m", swap_layers), output=tmp_path / "b", quantize=quantize
     )
     outcome = cli("verify", wrong, "--model", standin("llama3"), "--no-stock")
     assert outcome.status == 1
@@ -71,7 +65,9 @@ def test_a_wrong_encoder(standin, tmp_path):
     def swap_encoder_layers(weights):
         return weights | swap_layers({name: weight for name, weight in weights.items() if "vision" in name})
 
-    wrong = etkit.export(model=edited(standin("smolvlm"), tmp_path / "m", swap_encoder_layers), output=tmp_path / "b")
+    wrong = etkit.export(
+        model=with_weights(standin("smolvlm"), tmp_path / "m", swap_encoder_layers), output=tmp_path / "b"
+    )
     faults = {result.name: result.fault for result in etkit.verify(wrong, standin("smolvlm"), stock=False).results}
     assert (faults["chat"], faults["image x1"]) == (None, "encoder")
 
@@ -115,6 +111,31 @@ def test_report_overwrites_only_reports(bundle, standin, tmp_path):
         2, "mine.html"
     )
     assert (tmp_path / "mine.html").read_text() == "mine"
+
+
+def test_one_text_is_one_prompt_and_the_verdict_comes_first(bundle, standin):
+    assert len(etkit.verify(bundle("llama3"), standin("llama3"), prompts="Hello", stock=False).results) == 1
+    assert cli("verify", bundle("llama3"), "--model", standin("llama3"), "--no-stock").out.startswith("Passed.\n")
+
+
+def test_after_a_near_tie_the_stock_runner_still_has_to_agree(standin, tmp_path):
+    def tie_the_first_token(weights):
+        head = weights["lm_head.weight"].clone()
+        head[rival] = head[first] * 0.999
+        return weights | {"lm_head.weight": head}
+
+    def reply(model, **options):
+        return model.reply(model.prompter.chat([Message("user", "Hi")]), max_new_tokens=12, **options)
+
+    model = etkit.load(etkit.export(model=standin("qwen3"), output=tmp_path / "a", quantize="none"))
+    first, rival = reply(model).token_ids[0], model.tokenizer.convert_tokens_to_ids("Q")
+    source = with_weights(standin("qwen3"), tmp_path / "m", tie_the_first_token)
+    model = etkit.load(etkit.export(model=source, output=tmp_path / "b", quantize="none"))
+    inputs, other = model.prompter.chat([Message("user", "Hi")]), reply(model, begin_suppress_tokens=[first])
+    assert other.token_ids[0] == rival
+    assert [difference(text, model, inputs) for text in (reply(model).text, other.text)] == [None, None]
+    for wrong in ("Anything at all", "Q and then nonsense", other.text[:-3], ""):
+        assert "Python runner" in difference(wrong, model, inputs)
 
 
 def test_asks_for_a_local_original(bundle):

@@ -54,10 +54,3 @@ def _scrubbed(value: Any) -> Any:
 
 def _is_path(value: Any) -> bool:
     return isinstance(value, str) and "\n" not in value and Path(value).is_absolute() and len(Path(value).parts) > 2
-
-
-def stop_tokens(model: Any, tokenizer: Any) -> dict[int, str]:
-    """Every token at which transformers' generate() stops."""
-    ids = model.generation_config.eos_token_id
-    ids = [] if ids is None else [ids] if isinstance(ids, int) else ids
-    return {token: (tokenizer.convert_ids_to_tokens(token) or "") if token < len(tokenizer) else "" for token in ids}

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, PositiveInt, ValidationError
 from etkit.errors import BundleError
 
 FORMAT_VERSION = 1
-FILE_NAME = "etkit.json"
+FILE_NAME, README = "etkit.json", "README.md"
 _AGAIN = "Copy or export the bundle again."
 
 
@@ -29,6 +29,8 @@ class Source(BaseModel):
     revision: str | None  # None for a folder or a model in memory, whose `model` is only a name
     model_type: str
     licence: str | None
+    base: str | None = None  # for an adapter, the model that it was merged into
+    base_revision: str | None = None
 
 
 class Limits(BaseModel):
@@ -121,6 +123,18 @@ class Manifest(BaseModel):
     fidelity: dict[str, Any] | None = None
     files: dict[FileName, Entry] = {}
 
+    @property
+    def decoder_method(self) -> str:
+        return "text_decoder" if self.media else "forward"
+
+    @property
+    def precision(self) -> str:
+        """The coarsest type among the weights, which a rule may have chosen."""
+        for name in ("int4", "int8"):
+            if any(scheme.startswith(name) for scheme in self.weights):
+                return name
+        return self.recipe["dtype"] if self.recipe["quantize"] == "none" else self.recipe["quantize"]
+
     def write(self, folder: Path) -> None:
         """Write the manifest, with a checksum of its own so that no limit in it can change unnoticed."""
         fields = self.model_dump(mode="json")
@@ -172,5 +186,6 @@ def open_bundle(folder: Path) -> Manifest:
     """The manifest of a bundle whose every file is as it was exported. The runtime aborts on a damaged one."""
     manifest = read_manifest(folder)
     for name, change in manifest.changed_files(folder).items():
-        raise BundleError(f"{folder / name} is {change}.", _AGAIN)
+        if name != README:  # it is for people, who may edit or remove it
+            raise BundleError(f"{folder / name} is {change}.", _AGAIN)
     return manifest

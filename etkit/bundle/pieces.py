@@ -6,7 +6,7 @@ They are cut out of real prompts that hold marker words, so they are right for t
 import re
 from typing import Any
 
-from etkit import synthetic
+from etkit import dates, synthetic
 from etkit.errors import UsageError
 from etkit.runtime.prompts import Message, Prompter
 
@@ -29,13 +29,17 @@ def prompt_pieces(prompter: Prompter) -> tuple[dict[str, Any], Examples]:
     used: set[int] = set()
     for start, before in starts.items():
         for ending, files in endings.items():
+            messages = [*before, Message("user", _TEXT, files)]
             try:
-                text, ids = _rendered(prompter, [*before, Message("user", _TEXT, files)])
+                example, ids = _rendered(prompter, messages, dates.stopped_clock(dates.SAMPLE_DAYS[0]))
             except UsageError:  # the template has no such turn
+                continue
+            text = _for_any_day(prompter, messages) if prompter.tells_date else example
+            if text is None:
                 continue
             texts[start + ending] = text
             used.update(token for token in ids if not media or token != media.placeholder_id)
-            examples += [] if files else [(text, ids)]
+            examples += [] if files else [(example, ids)]
             if pieces := _cut(text.partition(_REPLY)[2] if before is history else text, start, bool(files)):
                 forms[(start + ending).replace("system_with", "system_and")] = pieces
     # Some templates write earlier turns differently from the latest: they drop its reasoning, say.
@@ -43,12 +47,50 @@ def prompt_pieces(prompter: Prompter) -> tuple[dict[str, Any], Examples]:
     is_rewritten = earlier.rstrip(" ") != texts.get("first", "").rstrip(" ")
     special = [token for token in sorted(used) if not prompter.tokenizer.decode([token], skip_special_tokens=True)]
     names = [name for name in prompter.tokenizer.convert_ids_to_tokens(special) if name.strip("▁")]
-    return {"turns": forms, "special_tokens": names, "history_is_rewritten": is_rewritten}, examples
+    markers = dates.markers(piece for form in forms.values() for piece in form.values())
+    return {"turns": forms, "special_tokens": names, "history_is_rewritten": is_rewritten, "dates": markers}, examples
 
 
-def _rendered(prompter: Prompter, messages: list[Message]) -> tuple[str, list[int]]:
+def stop_tokens(configured: int | list[int] | None, prompter: Prompter) -> dict[int, str]:
+    """Every token that ends a reply: those of the generation settings, and the template's end of turn."""
+    ids = [configured] if isinstance(configured, int) else list(configured or [])
+    tokenizer = prompter.tokenizer
+    return {
+        token: (tokenizer.convert_ids_to_tokens(token) or "") if token < len(tokenizer) else ""
+        for token in [*ids, *_end_of_turn(prompter)]
+    }
+
+
+def _end_of_turn(prompter: Prompter) -> list[int]:
+    """The marker that follows a reply. Where the last turn has none, that is the one which starts the next."""
+    added = prompter.tokenizer.get_added_vocab() if hasattr(prompter.tokenizer, "backend_tokenizer") else {}
+    history = [Message("user", _EARLIER), Message("assistant", _REPLY)]
+    for messages in (history, [*history, Message("user", _TEXT)]) if prompter.has_template and added else ():
+        try:
+            ids = prompter.chat(messages, reply=False)["input_ids"][0]
+        except UsageError:
+            continue
+        after = prompter.tokenizer.decode(ids, clean_up_tokenization_spaces=False).partition(_REPLY)[2].lstrip()
+        if markers := [name for name in added if name.strip() and after.startswith(name)]:
+            return [added[max(markers, key=len)]]
+    return []
+
+
+def _for_any_day(prompter: Prompter, messages: list[Message]) -> str | None:
+    """A prompt with markers for the date; None if the template computes with it, which no marker can stand for."""
+    try:
+        text = _rendered(prompter, messages, dates.MARKING_CLOCK)[0]
+    except UsageError:
+        return None
+    for day in dates.SAMPLE_DAYS:
+        if dates.filled(text, day) != _rendered(prompter, messages, dates.stopped_clock(day))[0]:
+            return None
+    return text
+
+
+def _rendered(prompter: Prompter, messages: list[Message], clock: str) -> tuple[str, list[int]]:
     media = prompter.media
-    ids = prompter.chat(messages, **(media.single_unit_options if media else {}))["input_ids"][0].tolist()
+    ids = prompter.chat(messages, clock=clock, **(media.single_unit_options if media else {}))["input_ids"][0].tolist()
     text = prompter.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
     if media and messages[-1].media:
         placeholder = prompter.tokenizer.convert_ids_to_tokens(media.placeholder_id)

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from etkit.bundle.manifest import Manifest
+from etkit.bundle.manifest import README, Manifest
 from etkit.templating import render
 
 
@@ -11,10 +11,11 @@ def write_readme(folder: Path, manifest: Manifest) -> None:
     text = render(
         Path(__file__).with_name("README.md.jinja"),
         **dict(manifest),
+        precision=manifest.precision,
         quoted=_quoted,
         kotlin=lambda text: _quoted(text).replace("$", "\\$"),
     )
-    (folder / "README.md").write_text(text, encoding="utf-8")
+    (folder / README).write_text(text, encoding="utf-8")
 
 
 def _quoted(text: str) -> str:

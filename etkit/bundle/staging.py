@@ -91,10 +91,21 @@ def _publish(work: Path, output: Path, foreign: list[Path]) -> None:
             )
         else:
             shutil.copy2(output / path, new / path, follow_symlinks=False)
+    for path in [*foreign, Path()] if output.exists() else ():
+        if (output / path).is_dir() and not (output / path).is_symlink():
+            _copy_permissions(output / path, new / path)
     if not (output.exists() and _exchange(new, output)):
         if output.exists():
             output.rename(work / _OLD)  # the next export puts it back if this one dies here
         new.rename(output)
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    with contextlib.suppress(PermissionError):  # only root can give a folder away
+        os.chown(new, -1, old.stat().st_gid)
+        os.chown(new, old.stat().st_uid, -1)
+    shutil.copystat(old, new)  # with its access control lists
+    os.utime(new)
 
 
 def _exchange(first: Path, second: Path) -> bool:

@@ -19,6 +19,7 @@ SAMPLES = [
     "Привет, мир! Γειά σου. مرحبا بالعالم שלום",
     "नमस्ते दुनिया สวัสดี 🙂👍🏽",
     "def f(x):\n    return x['a']  # two spaces\n\n\tdone",
+    "Name   Count\n\n\n\nfig" + " " * 11 + "3\t\t\tripe",
 ]
 _UNICODE_FORMS = ("NFC", "NFKC", "NFD", "NFKD")
 # In a process of its own, since the tokenizer aborts on some files.
@@ -96,11 +97,21 @@ def _repaired(original: dict[str, Any]) -> tuple[dict[str, Any], Tokenizer]:
     ):
         fields["post_processor"] = None
         result.notes.append("It adds no BOS, whatever `num_bos` is: the prompt's pieces have it.")
+    if runs := _added_runs_of_spaces(fields):
+        fields["added_tokens"] = [token for token in fields["added_tokens"] if token not in runs]
+        result.notes.append("Runs of spaces are plain tokens: ExecuTorch's merges never build an added one.")
     if result.notes:
         result.file = REPAIRED_FILE
         fields["normalizer"] = {"type": "Sequence", "normalizers": normalizers} if normalizers else None
         fields["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": splitters} if splitters else None
     return fields, result
+
+
+def _added_runs_of_spaces(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    """Gemma's. Text has spaces where they have the mark for one, so only the merges ever give them."""
+    vocabulary = fields["model"].get("vocab", {})
+    added = (token for token in fields["added_tokens"] if not token["special"])
+    return [token for token in added if "▁" in token["content"] and token["content"] in vocabulary]
 
 
 def _steps(component: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:

@@ -1,12 +1,15 @@
 """Where a checkpoint's files are: a folder, or a download of only the files that transformers reads."""
 
+import errno
 import fnmatch
 import json
 import os
 import re
 import shutil
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import (
     HfApi,
@@ -17,14 +20,23 @@ from huggingface_hub import (
     snapshot_download,
     try_to_load_from_cache,
 )
+from yaml import YAMLError
 
-from etkit.errors import EtkitError, UsageError, first_line
+from etkit.errors import SAVE_AGAIN, EtkitError, UsageError, first_line
 from etkit.progress import stage
+from etkit.templating import megabytes
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "README.md"]
-# The first pattern that a repository has files for. Mistral's `consolidated.safetensors` is in none: it is a copy.
-_WEIGHT_FILES = ["model*.safetensors", "adapter_model.safetensors", "pytorch_model*.bin", "adapter_model.bin"]
+# Of each list, the first pattern that has files. Mistral's `consolidated.safetensors` is in none: it is a copy.
+WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]
+ADAPTER_FILES = ["adapter_model.safetensors", "adapter_model.bin"]
+# What compiled, data-parallel and checkpointed training put into a tensor's name.
+WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_VOCABULARY_FILES = ["tokenizer.*", "tekken.json", "vocab.*", "*.model"]
 _LOCAL_REMEDY = "To export from a local copy, pass --model FOLDER."
+_ANOTHER_CACHE = "Free some space, or set HF_HOME to another folder."
+_CACHE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
+_LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
@@ -37,15 +49,49 @@ class Source:
         """What the model card says, if there is one that can be read."""
         try:
             return ModelCard.load(self.folder / "README.md").data.get("license")
-        except (OSError, ValueError):
+        except (OSError, ValueError, YAMLError):
             return None
 
-    def adapter_base(self) -> str | None:
-        """For a PEFT adapter, the checkpoint that it adapts."""
-        config = self.folder / "adapter_config.json"
-        if not config.is_file() or (self.folder / "config.json").is_file():
-            return None
-        return json.loads(config.read_bytes())["base_model_name_or_path"]
+    def files(self, patterns: Iterable[str]) -> list[Path]:
+        """The files of the first pattern that has any."""
+        names = [file.name for file in self.folder.iterdir()]
+        return [self.folder / name for name in _first_match(names, patterns)]
+
+    def has_tokenizer(self) -> bool:
+        return bool(self.files(_VOCABULARY_FILES))
+
+    def is_adapter(self) -> bool:
+        return (self.folder / "adapter_config.json").is_file()
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        try:
+            fields = json.loads((self.folder / name).read_bytes())
+        except ValueError as error:
+            raise EtkitError(f"{name} of {self.name} is damaged: {first_line(error)}.", SAVE_AGAIN) from error
+        if not isinstance(fields, dict):
+            raise EtkitError(f"{name} of {self.name} is damaged: it is not a JSON object.", SAVE_AGAIN)
+        return fields
+
+    def shards(self) -> list[Path]:
+        """The files that hold the whole model's weights, whether they are there or not."""
+        for single in ("model.safetensors", "pytorch_model.bin"):
+            if (self.folder / single).is_file():
+                return [self.folder / single]
+            if (self.folder / f"{single}.index.json").is_file():
+                names = self.read_json(f"{single}.index.json").get("weight_map", {}).values()
+                return [self.folder / name for name in sorted(set(names))]
+        return []
+
+
+def _first_match(names: Collection[str], patterns: Iterable[str]) -> list[str]:
+    for pattern in patterns:
+        if found := fnmatch.filter(names, pattern):
+            return sorted(found)
+    return []
+
+
+def is_hub_name(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII)) and not Path(name).exists()
 
 
 def locate(model: str, revision: str | None = None, *, code: bool = False, weights: bool = True) -> Source:
@@ -54,19 +100,32 @@ def locate(model: str, revision: str | None = None, *, code: bool = False, weigh
     if folder.is_dir():
         if revision:
             raise UsageError(f"--revision is for the hub, and {model} is a folder.", "Leave it out.")
-        return Source(folder, folder.resolve().name)
-    if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model, re.ASCII):
-        raise UsageError(
-            f"{model} is not a folder.", "--model takes a checkpoint's folder, or a hub name like ORG/NAME."
-        )
+        source = Source(folder, folder.resolve().name)
+        _refuse_lfs_pointers(source)
+        return source
+    if not is_hub_name(model):
+        raise UsageError(f"{model} is not a folder.", "Give a checkpoint's folder, or a hub name like ORG/NAME.")
     patterns = _SMALL_FILES + (["*.py"] if code else [])
     try:
         folder = _download(model, revision, patterns, weights)
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
         if isinstance(error, EtkitError):
             raise
-        folder = _cached(model, revision, weights, error)
+        return _cached(model, revision, weights, error)
     return Source(folder, model, folder.name)
+
+
+def _refuse_lfs_pointers(source: Source) -> None:
+    """A clone made without Git LFS has a few lines of text in place of each large file."""
+    small = [file for pattern in _SMALL_FILES for file in source.files([pattern])]
+    if source.files(["tokenizer.json"]):  # transformers then reads no SentencePiece model
+        small = [file for file in small if file.suffix != ".model"]
+    for file in filter(Path.is_file, [*source.files(WEIGHT_FILES), *source.files(ADAPTER_FILES), *small]):
+        with file.open("rb") as opened:
+            if opened.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise EtkitError(
+                    f"{file} is a Git LFS pointer, and not the file itself.", "Run `git lfs pull` in that folder."
+                )
 
 
 def _download(model: str, revision: str | None, patterns: list[str], weights: bool) -> Path:
@@ -74,24 +133,43 @@ def _download(model: str, revision: str | None, patterns: list[str], weights: bo
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or [] if "/" not in file.rfilename}
     wanted = [name for pattern in patterns for name in fnmatch.filter(sizes, pattern)]
     folder = Path(snapshot_download(model, revision=revision, allow_patterns=wanted))
-    large = next(filter(None, (fnmatch.filter(sizes, pattern) for pattern in _WEIGHT_FILES)), [])
-    missing = {name: sizes[name] for name in large if weights and not (folder / name).exists()}
+    large = [*_first_match(sizes, WEIGHT_FILES), *_first_match(sizes, ADAPTER_FILES)] if weights else []
+    missing = {name: sizes[name] for name in large if not (folder / name).exists()}
     if missing:
-        require_space(folder, sum(missing.values()), "Free some, or set HF_HOME to another disk.")
-        with stage(f"Downloading {sum(missing.values()) / 1e6:,.0f} MB", sum(missing.values())) as advance:
+        total = sum(missing.values())
+        require_space(folder, total, _ANOTHER_CACHE)
+        # Some mirrors don't tell their files' sizes.
+        with stage(f"Downloading {megabytes(total) if total >= 1e5 else 'the weights'}", total or None) as advance:
             for name, size in missing.items():
                 hf_hub_download(model, name, revision=folder.name)
                 advance(size)
     return folder
 
 
-def _cached(model: str, revision: str | None, weights: bool, error: Exception) -> Path:
-    for name in ("config.json", "adapter_config.json"):
-        if isinstance(config := try_to_load_from_cache(model, name, revision=revision), str):
-            folder = Path(config).parent
-            if not weights or any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES):
-                return folder
-    raise EtkitError(f"Can't download {model}: {_reason(error, revision)}.", _remedy(error)) from error
+def _cached(model: str, revision: str | None, weights: bool, error: Exception) -> Source:
+    """What an earlier download left, after the hub has failed with `error`."""
+    if isinstance(error, OSError) and error.errno in _CACHE_ERRORS:
+        raise EtkitError(f"Can't store {model} in the hub's cache: {error.strerror}.", _ANOTHER_CACHE) from error
+    found = [try_to_load_from_cache(model, name, revision=revision) for name in ("config.json", "adapter_config.json")]
+    configs = [Path(file) for file in found if isinstance(file, str)]
+    if not configs:
+        raise EtkitError(f"Can't download {model}: {_reason(error, revision)}.", _remedy(error)) from error
+    source = Source(configs[0].parent, model, configs[0].parent.name)
+    if weights and (lacking := _lacking(source)):
+        cause = f"The cache has only part of {model}, without {lacking}, and {_reason(error, revision)}."
+        raise EtkitError(cause, _remedy(error)) from error
+    return source
+
+
+def _lacking(source: Source) -> str | None:
+    if source.is_adapter():
+        return None if source.files(ADAPTER_FILES) else "its weights"
+    if not source.shards():
+        return "its weights"
+    for shard in source.shards():
+        if not shard.exists():
+            return shard.name
+    return None if source.has_tokenizer() else "its tokenizer"
 
 
 def _reason(error: Exception, revision: str | None) -> str:
@@ -105,13 +183,15 @@ def _reason(error: Exception, revision: str | None) -> str:
             ", so it is misspelt, private or withheld" if status in (401, 403, 404) else ""
         )
     if constants.HF_HUB_OFFLINE:
-        return "HF_HUB_OFFLINE is set, and it is not in the cache"
+        return "HF_HUB_OFFLINE is set"
     return f"the hub can't be reached ({first_line(error)})"
 
 
 def _remedy(error: Exception) -> str:
     if isinstance(error, errors.GatedRepoError):
         return f"Accept its terms on its page and run `hf auth login`. {_LOCAL_REMEDY}"
+    if constants.HF_HUB_OFFLINE:
+        return f"Unset it, and run this once with a connection. {_LOCAL_REMEDY}"
     return f"Check the name, `hf auth login` and the connection. {_LOCAL_REMEDY}"
 
 

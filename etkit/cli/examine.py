@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from etkit.cli.export import TrustRemoteCode
+from etkit.cli.export import Base, TrustRemoteCode
 from etkit.cli.output import describe_fidelity, describe_memory, say, say_json, say_table
 from etkit.cli.run import AsJson, Bundle, Clips, Images
 from etkit.errors import UsageError
@@ -18,14 +18,17 @@ def verify(
     model: Annotated[
         str | None, Option(help="The original checkpoint. [default: the one that the bundle names]")
     ] = None,
+    base: Base = None,
     prompt: Annotated[
         list[str] | None, Option(help="Your own prompt, in place of the standard ones. Repeatable.")
     ] = None,
     image: Images = None,
     audio: Clips = None,
-    steps: Annotated[int, Option(min=1, help="Tokens to generate for each of your prompts.")] = 64,
+    steps: Annotated[
+        int | None, Option(min=1, help="Tokens to generate for each prompt. [default: 48; 64 for yours]")
+    ] = None,
     text: Annotated[Path | None, Option(help="A text to score: perplexity, KL and top-1 agreement.")] = None,
-    max_tokens: Annotated[int, Option(min=1, help="How much of --text to score.")] = 4096,
+    max_tokens: Annotated[int | None, Option(min=1, help="How much of --text to score. [default: 4096]")] = None,
     report: Annotated[Path | None, Option(help="An HTML file to write.")] = None,
     no_stock: Annotated[bool, Option("--no-stock", help="Don't drive ExecuTorch's own runner.")] = False,
     trust_remote_code: TrustRemoteCode = False,
@@ -37,14 +40,15 @@ def verify(
 
     with progress.shown():
         verdict = verifying.verify(
-            bundle, model, prompts=prompt or [], images=image or [], audio=audio or [], steps=steps, text=text,
-            max_tokens=max_tokens, report=report, stock=not no_stock, trust_remote_code=trust_remote_code,
+            bundle, model, base=base, prompts=prompt or [], images=image or [], audio=audio or [], steps=steps,
+            text=text, max_tokens=max_tokens, report=report, stock=not no_stock, trust_remote_code=trust_remote_code,
         )  # fmt: skip
     say_json(verdict.to_dict()) if as_json else _say_verdict(verdict.to_dict())
     raise typer.Exit(0 if verdict.passed else 1)
 
 
 def _say_verdict(verdict: dict[str, Any]) -> None:
+    say("\n".join(f"Failed: {failure}" for failure in verdict["failures"]) or "Passed.")
     header = ("case", "positions", "logit error", "KL", "top-1", "first different token")
     rows = [
         (
@@ -67,7 +71,6 @@ def _say_verdict(verdict: dict[str, Any]) -> None:
         )
     if (stock := verdict["stock_runner"]) and not stock["problem"]:
         say(f"runners/{stock['program']} agrees with the Python runner.")
-    say("\n".join(f"Failed: {failure}" for failure in verdict["failures"]) or "Passed.")
 
 
 def bench(

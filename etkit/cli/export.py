@@ -10,6 +10,7 @@ from etkit.cli.output import describe_fidelity, describe_memory, note, say, say_
 from etkit.shipped import shipped_folder
 
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run the checkpoint's own Python code.")]
+Base = Annotated[str | None, Option(help="For an adapter: the float model that it adapts, as ORG/NAME or a folder.")]
 
 
 def _recipe_names(incomplete: str) -> list[str]:
@@ -21,6 +22,7 @@ def export(
         str | None, Option(help="A name from `etkit recipes`, or a .toml file.", autocompletion=_recipe_names)
     ] = None,
     model: Annotated[str | None, Option(help="A checkpoint: ORG/NAME or a folder. It replaces the recipe's.")] = None,
+    base: Base = None,
     output: Annotated[Path | None, Option("--output", "-o", help="The bundle's folder. [default: NAME-pte]")] = None,
     quantize: Annotated[Literal["none", "int8", "int4"] | None, Option(help="[default: the recipe's, or int8]")] = None,
     context: Annotated[int | None, Option(help="Positions in the cache.")] = None,
@@ -41,7 +43,7 @@ def export(
     from etkit.recipe import resolve
 
     options = {"quantize": quantize, "context": context, "backend": backend, "calibration": calibration, "dtype": dtype}
-    options |= {"revision": revision, "split": split or None, "stateless": stateless or None}
+    options |= {"revision": revision, "base": base, "split": split or None, "stateless": stateless or None}
     resolve(recipe, model=model, **options)  # a wrong call is answered before the slow imports
 
     from etkit import exporter

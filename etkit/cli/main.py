@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+import warnings
 from typing import Annotated
 
 import typer
@@ -38,7 +39,7 @@ def main() -> None:
         os.environ[DEBUG_VARIABLE] = "1"
     gc.set_threshold(200_000)  # importing torch and transformers makes millions of objects, and no garbage
     try:
-        with quiet():
+        with quiet(), warnings.catch_warnings(action=None if is_debugging() else "ignore"):
             app(prog_name="etkit")
     except Exception as error:
         if is_debugging():

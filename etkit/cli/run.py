@@ -143,10 +143,7 @@ def _sampling(seed: int | None, **given: float | None) -> dict[str, Any]:
     import torch
 
     torch.seed() if seed is None else torch.manual_seed(seed)
-    options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    if options.get("temperature") == 0:
-        return {name: value for name, value in options.items() if name == "repetition_penalty"}
-    return options | {"do_sample": bool(options.keys() - {"repetition_penalty"})}
+    return given
 
 
 def _end_reply(reply: "Reply") -> None:

@@ -31,6 +31,7 @@ class Family:
     auto_class: ClassVar[str] = "AutoModelForCausalLM"
     modality: ClassVar[Literal["image", "audio"] | None] = None
     context: ClassVar[int] = 2048  # the default
+    recipe_keys: ClassVar[frozenset[str]] = frozenset()  # those that only some families read
 
     def __init__(self, model: Any, processor: Any, recipe: Recipe) -> None:
         self.model, self.processor, self.recipe = model, processor, recipe

@@ -23,6 +23,7 @@ class GraniteSpeech(Multimodal):
     auto_class = "AutoModelForSpeechSeq2Seq"
     modality = "audio"
     context = 2048
+    recipe_keys = frozenset({"clip_seconds"})
 
     def media(self) -> Media:
         if self.model.config.has_lora_adapter:

@@ -22,11 +22,14 @@ class Idefics3(Vision):
             "before_tile": processor.fake_image_token + "<row_{row}_col_{column}>",
             "after_row": "\n",
             "after_tiles": "\n",
-            "before_thumbnail": processor.fake_image_token + processor.global_image_tag,
+            "before_thumbnail": processor.fake_image_token + self.thumbnail_token(),
         }
         return self.image_media(
             side, side, processor.image_seq_len, rule, single_unit_options={"do_image_splitting": False}
         )
+
+    def thumbnail_token(self) -> str:
+        return self.processor.global_image_tag
 
     def encode(self, unit: Tensor) -> Tensor:
         # `get_image_features` drops padding by looking at pixel values, which a graph can't do.

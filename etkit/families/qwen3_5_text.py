@@ -22,14 +22,14 @@ class Qwen35(Family):
 
 
 def _delta_rule(
-    step: Step, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, initial_state: str, **kwargs: Any
+    step: Step, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **kwargs: Any
 ) -> tuple[Tensor, Tensor]:
     _, length, heads, size = value.shape
     query, key = (modeling_qwen3_5.l2norm(x.float()) for x in (query, key))
     query, key = (
         torch.stack([x] * (heads // x.shape[2]), dim=3).flatten(2, 3) for x in (query * query.shape[-1] ** -0.5, key)
     )
-    state = step.recall(initial_state, (1, heads, key.shape[-1], size), torch.float32)
+    state = step.recall(step.recurrent_name, (1, heads, key.shape[-1], size), torch.float32)
     inputs = (x.float().transpose(1, 2) for x in (query, key, value, g.exp(), beta))
     both = emit(ops.delta_rule, state, *inputs, shape=(1, heads, length + key.shape[-1], size), dtype=torch.float32)
     return both[:, :, :length].transpose(1, 2).to(value.dtype), both[:, :, length:]

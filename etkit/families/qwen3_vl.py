@@ -19,6 +19,8 @@ _POSITION_CHANNELS = 4
 
 
 class Qwen3VL(Vision):
+    recipe_keys = frozenset({"image_size"})
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         vision = self.model.config.vision_config

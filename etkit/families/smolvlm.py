@@ -1,5 +1,11 @@
 """SmolVLM2, which for pictures is Idefics3."""
 
-from etkit.families.idefics3 import FAMILY
+from etkit.families.idefics3 import Idefics3
 
-__all__ = ["FAMILY"]
+
+class SmolVLM(Idefics3):
+    def thumbnail_token(self) -> str:
+        return self.processor.global_image_token
+
+
+FAMILY = SmolVLM

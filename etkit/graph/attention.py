@@ -36,6 +36,7 @@ class Step:
     lookahead: Tensor | None = None  # [S]: how many later tokens each token sees, within an image
     windows: dict[Node, int | None] = field(default_factory=dict)  # of each mask
     unattended: int = 0  # updates that no attention call has followed yet
+    recurrent_name: str = ""  # of the state that the running layer has asked for
     _masks: dict[int | None, Tensor] = field(default_factory=dict)
     _stored: dict[tuple[Node, int], Tensor] = field(default_factory=dict)
     _recalled: dict[str, State] = field(default_factory=dict)
@@ -109,15 +110,15 @@ class Step:
         self.keep(name, rows[:, -past:])
         return rows.transpose(1, 2)
 
-    def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> str:
-        """Only a name: the family's form of the recurrence knows the shape, and recalls the state."""
-        return f"recurrent_{layer_idx}_{state_idx}"
+    def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> None:
+        """None, as for a convolution. The family's form of the recurrence knows the shape, and recalls the state."""
+        self.recurrent_name = f"recurrent_{layer_idx}_{state_idx}"
 
     def get_recurrent_states_to_keep(self, layer_idx: int) -> int:
         return 0
 
     def update_recurrent_state(self, new: Tensor, layer_idx: int, state_idx: int = 0) -> None:
-        self.keep(self.get_recurrent_state(layer_idx, state_idx), new)
+        self.keep(f"recurrent_{layer_idx}_{state_idx}", new)
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"it needs '{name}' of its cache, a kind of state that etkit doesn't have")

@@ -47,6 +47,10 @@ class Builder:
             return self.permute(
                 self.add(op, ([x.args[0] for x in args[0]], order[(*args, 0)[1]]), inner_shape, dtype), order
             )
+        if op == aten.mean.dim and args[0].op == aten.permute.default and shape == (*args[0].shape[:-1], 1):
+            inner, order = args[0].args
+            if order[-1] == len(order) - 1:  # a norm's mean goes with its elementwise work
+                return self.permute(self.add(op, (inner, *args[1:]), (*inner.shape[:-1], 1), dtype, kwargs), order)
         orders = {x.args[1] for x in tensors if x.op == aten.permute.default and not x.fixed}
         if torch.Tag.pointwise in op.tags and len(orders) == 1 and len(order := orders.pop()) == len(shape):
             inverse = [order.index(axis) for axis in range(len(order))]

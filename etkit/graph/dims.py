@@ -15,7 +15,7 @@ Shape = tuple[Dim, ...]
 
 LENGTH = sympy.Symbol("length", integer=True, positive=True)
 
-_FUNCTIONS = {
+FUNCTIONS = {
     "Add": operator.add,
     "Mul": operator.mul,
     "FloorDiv": operator.floordiv,
@@ -36,7 +36,7 @@ def plain(dim: Dim) -> Dim:
     return int(dim) if isinstance(dim, sympy.Integer) else dim
 
 
-def evaluate(dim: Dim, values: Mapping[sympy.Symbol, Any], functions: Mapping[str, Any] = _FUNCTIONS) -> Any:
+def evaluate(dim: Dim, values: Mapping[sympy.Symbol, Any], functions: Mapping[str, Any] = FUNCTIONS) -> Any:
     """Compute `dim` from its symbols' values. With other `functions` this emits the computation instead."""
     dim = plain(dim)
     if not is_dynamic(dim):
@@ -48,5 +48,5 @@ def evaluate(dim: Dim, values: Mapping[sympy.Symbol, Any], functions: Mapping[st
         top, bottom = dim.args[0].args
         return functions["FloorDiv"](*(evaluate(part, values, functions) for part in (top + bottom - 1, bottom)))
     if kind not in functions:
-        raise UnsupportedError(f"The model computes the size {dim} from its input's length, which can't be exported.")
+        raise UnsupportedError(f"it computes {dim} from the input's length, where a graph has only whole numbers")
     return functools.reduce(functions[kind], (evaluate(part, values, functions) for part in dim.args))

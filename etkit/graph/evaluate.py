@@ -1,13 +1,16 @@
 """Run a graph in PyTorch: to fold constants, to calibrate, and to hand it to torch.export."""
 
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from etkit.checkpoint.weights import LazyWeight
 from etkit.graph import dims, ops
 from etkit.graph.ir import CONSTANT, WEIGHT, Graph, Node, State, mapped
+
+_BLOCK_ELEMENTS = 1 << 22
 
 
 def fold(node: Node) -> Tensor:
@@ -27,11 +30,32 @@ def unread(node: Node) -> Tensor:
     return node.args[0] if node.op == WEIGHT else fold(node)
 
 
-def run(graph: Graph, *inputs: Tensor) -> Tensor:
-    """The result of a graph without state."""
-    call, last_use = Call(graph, inputs, {}), graph.last_uses()
+def row_slices(rows: int, width: int) -> list[slice]:
+    """A table may be too large to hold in float32, and is then taken in these blocks."""
+    step = max(1, _BLOCK_ELEMENTS // width)
+    return [slice(start, start + step) for start in range(0, rows, step)]
+
+
+def row_blocks(node: Node) -> Iterator[Tensor]:
+    """The value of a fixed node, a block of rows at a time."""
+    source = unread(node)
+    if len(node.shape) != 2:
+        yield fold(node)
+        return
+    for rows in row_slices(*node.shape):
+        yield source.read(rows) if isinstance(source, LazyWeight) else source[rows]
+
+
+def run(
+    graph: Graph,
+    *inputs: Tensor,
+    states: MutableMapping[State, Tensor] | None = None,
+    fixed: Callable[[Node], Tensor] = unread,
+) -> Tensor:
+    """The result of one call, which reads and replaces `states`."""
+    call, last_use = Call(graph, inputs, {} if states is None else states), graph.last_uses()
     for node in graph.nodes:
-        call.compute(node)
+        call.compute(node, fixed)
         call.release(last_use[node])
     return call.values[graph.output]
 

@@ -28,9 +28,21 @@ def rewrites(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., An
     return register
 
 
-@rewrites(aten.view.default, aten._unsafe_view.default, aten.view_copy.default)
-def _view(x: Tensor, shape: Sequence[int]) -> Tensor:
-    return aten.reshape(x, shape)
+@rewrites(aten._unsafe_view.default, aten.view_copy.default)
+def _view_copy(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return x.clone().view(shape)
+
+
+# PyTorch would choose between a view and a copy for these, by the strides of a fake tensor.
+@rewrites(aten.flatten.using_ints, aten.ravel.default)
+def _flatten(x: Tensor, first: int = 0, last: int = -1) -> Tensor:
+    first, last = first % max(x.dim(), 1), last % max(x.dim(), 1)
+    return x.reshape(*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :])
+
+
+@rewrites(aten.reshape_as.default)
+def _reshape_as(x: Tensor, other: Tensor) -> Tensor:
+    return x.reshape(other.shape)
 
 
 @rewrites(aten.unsqueeze.default)
@@ -42,7 +54,7 @@ def _unsqueeze(x: Tensor, dim: int) -> Tensor:
 @rewrites(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 def _squeeze(x: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
     axes = range(x.dim()) if dim is None else [d % x.dim() for d in ([dim] if isinstance(dim, int) else dim)]
-    return x.reshape([n for d, n in enumerate(x.shape) if d not in axes or not isinstance(n, int) or n != 1])
+    return x.reshape([n for d, n in enumerate(x.shape) if d not in axes or n != 1])
 
 
 @rewrites(aten.transpose.int, aten.t.default)
@@ -96,6 +108,11 @@ REWRITES.update(dict.fromkeys([aten.new_ones.default, aten.ones_like.default], _
 @rewrites(aten.copy.default)
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return source.to(target.dtype).expand(target.shape)
+
+
+@rewrites(aten.zero.default)
+def _zero(x: Tensor) -> Tensor:
+    return torch.zeros_like(x)
 
 
 @rewrites(aten.mm.default, aten.bmm.default)

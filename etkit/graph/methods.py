@@ -30,6 +30,10 @@ class Methods:
     limits: Limits
     media: Media | None
 
+    @property
+    def graphs(self) -> dict[str, Graph]:
+        return self.decoder | self.encoder
+
 
 def trace_methods(family: Family, tokens: int) -> Methods:
     """Every method of the bundle. `tokens` is the size of the tokenizer."""

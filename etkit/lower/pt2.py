@@ -10,7 +10,12 @@ from torch import Tensor
 from etkit.errors import UnsupportedError
 from etkit.graph import dims, ops
 from etkit.graph.evaluate import Call, fold
-from etkit.graph.ir import WEIGHT, Graph
+from etkit.graph.ir import WEIGHT, Graph, Node
+
+
+def buffer_of(node: Node) -> Tensor:
+    """A fixed node as a program holds it."""
+    return fold(node).clone(memory_format=torch.contiguous_format)
 
 
 class _Replay(torch.nn.Module):
@@ -23,7 +28,7 @@ class _Replay(torch.nn.Module):
         for source in dict.fromkeys(source for node in graph.nodes for source in node.inputs() if source.fixed):
             name = source.args[0].key.replace(".", "_") if source.op == WEIGHT else f"constant_{len(self._names)}"
             self._names[source] = name
-            self.register_buffer(name, fold(source).clone(memory_format=torch.contiguous_format))
+            self.register_buffer(name, buffer_of(source))
         for state in [] if stateless else graph.states:
             self.register_buffer(state.name, torch.zeros(state.shape, dtype=state.dtype))
 

@@ -1,10 +1,12 @@
 """A .pte on disk: a header, the program, and segments of data."""
 
 import hashlib
+import io
 import shutil
 import struct
 import tempfile
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Self
 
@@ -29,7 +31,7 @@ class Writer:
         self._constant_offsets = [0]  # index 0 means "no data"
         self._constant_indices: dict[str, int] = {}
         self._segments: dict[str, tuple[int, int]] = {}  # by digest: offset in `_others`, size
-        self._named: set[str] = set()
+        self._named: dict[str, str] = {}  # the digest for each key
 
     def __enter__(self) -> Self:
         return self
@@ -49,14 +51,16 @@ class Writer:
             self._constant_offsets.append(_append(self._constants, data))
         return self._constant_indices[digest]
 
-    def named(self, tensor: Tensor) -> tuple[str, int]:
+    def named(self, tensor: Tensor, packed_with: str = "") -> tuple[str, int]:
         """Store a tensor that a delegate repacks. Returns its key and size.
 
-        The key is the content's digest, because an app's cache of packed weights is shared by all its models.
+        An app's cache of packed weights is shared by all its models, and looks them up by this key alone. So the key
+        is a digest of all that goes into the packed form: the bytes, their shape, and what `packed_with` names.
         """
         data = _bytes(tensor)
-        key = self._segment(data)
-        self._named.add(key)
+        digest = self._segment(data)
+        key = hashlib.sha256(f"{digest} {list(tensor.shape)} {packed_with}".encode()).hexdigest()
+        self._named[key] = digest
         return key, len(data)
 
     def delegate(self, blob: bytes) -> int:
@@ -71,7 +75,7 @@ class Writer:
             self._segments[digest] = (0 if digest in self._constant_indices else _append(self._others, data), len(data))
         return digest
 
-    def finish(self, plans: Sequence[Json]) -> None:
+    def finish(self, plans: Sequence[Json]) -> "Layout":
         _append(self._constants, memoryview(bytes(_ALIGNMENT)))  # XNNPACK reads a little past a tensor's end
         constants_size = self._constants.tell()
         segments = [{"offset": 0, "size": constants_size}]
@@ -80,31 +84,68 @@ class Writer:
             segments.append(
                 {"offset": self._constant_offsets[index] if index else constants_size + offset, "size": size}
             )
+        numbers = {digest: number for number, digest in enumerate(self._segments, 1)}
         program = {
             "version": 0,
-            "execution_plan": plans,
             "constant_buffer": [],
             "backend_delegate_data": [],
             "segments": segments,
             "constant_segment": {"segment_index": 0, "offsets": self._constant_offsets},
-            "named_data": [
-                {"key": key, "segment_index": index}
-                for index, key in enumerate(self._segments, 1)
-                if key in self._named
-            ],
+            "named_data": [{"key": key, "segment_index": numbers[digest]} for key, digest in self._named.items()],
         }
-        [buffer] = schema.encode(schema.PROGRAM, [program])
-        # The header goes between the FlatBuffer's first eight bytes and the rest, which moves the root table.
-        size = len(buffer) + _HEADER.size
-        header = _HEADER.pack(
-            b"eh00", _HEADER.size, size, size + -size % _ALIGNMENT, constants_size + self._others.tell()
-        )
-        root = struct.pack("<I", int.from_bytes(buffer[:4], "little") + _HEADER.size)
-        with self._path.open("wb") as file:
-            _append(file, memoryview(root + buffer[4:8] + header + buffer[8:]))
-            for spool in (self._constants, self._others):
-                spool.seek(0)
-                shutil.copyfileobj(spool, file, 1 << 24)
+        size = constants_size + self._others.tell()
+        self._constants.seek(0)
+        self._others.seek(0)
+        start = _write(self._path, program | {"execution_plan": plans}, size, [self._constants, self._others])
+        return Layout(self._path, program, start, size)
+
+
+@dataclass
+class Layout:
+    """Where a written file's data lies."""
+
+    path: Path
+    program: Json  # without its methods
+    start: int
+    size: int
+
+
+class Variant:
+    """Other methods over the data of a written file."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._segments = list(layout.program["segments"])
+        self._delegates = io.BytesIO()
+
+    def delegate(self, blob: bytes) -> int:
+        """As `Writer.delegate`."""
+        offset = self._layout.size + _append(self._delegates, memoryview(blob))
+        self._segments.append({"offset": offset, "size": len(blob)})
+        return len(self._segments) - 1
+
+    def write(self, path: Path, plans: Sequence[Json]) -> None:
+        program = self._layout.program | {"segments": self._segments, "execution_plan": plans}
+        size = self._layout.size + self._delegates.tell()
+        with self._layout.path.open("rb") as original:
+            original.seek(self._layout.start)
+            self._delegates.seek(0)
+            _write(path, program, size, [original, self._delegates])
+
+
+def _write(path: Path, program: Json, data_size: int, data: Sequence[IO[bytes]]) -> int:
+    """Returns where the data starts."""
+    [buffer] = schema.encode(schema.PROGRAM, [program])
+    # The header goes between the FlatBuffer's first eight bytes and the rest, which moves the root table.
+    size = len(buffer) + _HEADER.size
+    start = size + -size % _ALIGNMENT
+    header = _HEADER.pack(b"eh00", _HEADER.size, size, start, data_size)
+    root = struct.pack("<I", int.from_bytes(buffer[:4], "little") + _HEADER.size)
+    with path.open("wb") as file:
+        _append(file, memoryview(root + buffer[4:8] + header + buffer[8:]))
+        for source in data:
+            shutil.copyfileobj(source, file, 1 << 24)
+    return start
 
 
 def read_program(path: Path) -> Json:

@@ -10,13 +10,6 @@ _ROWS_AT_ONCE = 256  # of the scale search, to keep it in the processor's cache
 _DAMPING = 0.02
 
 
-def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right.T`, through oneDNN where torch has it: on AMD processors that is twice as fast."""
-    if not torch.backends.mkldnn.is_available() or not left.numel():
-        return left @ right.T
-    return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right.contiguous(), None, "none", [], "")
-
-
 class Inputs:
     """What a layer's calibration inputs say about the cost of errors in its weights."""
 

@@ -41,6 +41,11 @@ def find_outliers(model: Any, input_ids: Tensor) -> dict[str, Tensor]:
     return found
 
 
+def is_outlier_part(matrix: Node) -> bool:
+    """These columns stay float, whatever a rule says of their layer."""
+    return matrix.op == aten.index_select.default and matrix.args[1] == 1 and matrix.shape[1] == CHANNELS
+
+
 def isolate_outliers(graph: Graph, outliers: Mapping[str, Tensor]) -> None:
     @functools.cache
     def constants(channels: tuple[int, ...], width: int) -> list[Node]:

@@ -2,7 +2,7 @@
 
 import fnmatch
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +10,18 @@ import torch
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from etkit.checkpoint.weights import LazyWeight
-from etkit.errors import UnsupportedError, UsageError
-from etkit.graph.evaluate import fold, unread
-from etkit.graph.ir import WEIGHT, Graph, Node
+from etkit.errors import DIVERGED, EtkitError, UsageError
+from etkit.graph.evaluate import fold, row_blocks, row_slices
+from etkit.graph.ir import WEIGHT, Graph, Node, State
+from etkit.quantize.outliers import is_outlier_part
+from etkit.quantize.ranges import half_caches
 from etkit.quantize.schemes import FLOAT, INT8, Quantized, Scheme, round_to_nearest
 from etkit.quantize.vocabulary import is_frequent_part
 from etkit.recipe import Recipe, Rule
 
 aten: Any = torch.ops.aten
 
-_BLOCK_ELEMENTS = 1 << 24  # a table is quantized in blocks of rows, as it may be too large to hold in float32
-_NARROWEST = 32  # smaller matrices are gates and outlier channels: few bytes, and sensitive
+_NARROWEST = 32  # smaller matrices are gates: few bytes, and sensitive
 
 
 def matrix_of(node: Node) -> Node | None:
@@ -29,7 +29,9 @@ def matrix_of(node: Node) -> Node | None:
     matrix = (
         node.args[1] if node.op == aten.linear.default else node.args[0] if node.op == aten.embedding.default else None
     )
-    return matrix if matrix is not None and matrix.fixed and len(matrix.weights()) == 1 else None
+    if matrix is None or not matrix.fixed or is_outlier_part(matrix):
+        return None
+    return matrix if len(matrix.weights()) == 1 else None
 
 
 def matrix_key(node: Node) -> str:
@@ -54,25 +56,27 @@ class Plan:
     """The schemes of one export. Calibrated matrices wait in `scratch` until they are written."""
 
     def __init__(self, recipe: Recipe, decoders: Iterable[Graph], encoders: Iterable[Graph], scratch: Path) -> None:
-        self.cache_dtype = torch.float32 if recipe.quantize == "none" else torch.float16
         self.schemes: dict[str, Scheme] = {}
         self.shapes: dict[str, tuple[int, int]] = {}
         self.refitted: dict[str, str] = {}  # by module: why it didn't get the scheme that was asked for
+        self.half_caches: set[State] = set()
         self._scratch = scratch
         self._calibrated: dict[str, Path] = {}
-        sites = [
-            (node, in_encoder)
-            for graphs, in_encoder in ((decoders, False), (encoders, True))
-            for graph in graphs
-            for node in graph.nodes
-            if matrix_of(node)
-        ]
-        _check_rules(recipe.rules, [node.module for node, _ in sites])
-        tables = {matrix_key(node) for node, _ in sites if node.op == aten.embedding.default}
-        # Linear layers come first: a tied table follows its head.
-        for node, in_encoder in sorted(sites, key=lambda site: site[0].op != aten.linear.default):
-            if (key := matrix_key(node)) not in self.schemes:
-                self._assign(node, _wanted(recipe, node, in_encoder, is_table=key in tables))
+        decoders, encoders = list(decoders), list(encoders)
+        if recipe.quantize != "none":
+            self.half_caches = {state for graph in decoders for state in half_caches(graph)}
+        users = _users_by_matrix([*decoders, *encoders])
+        in_encoders, deciding = _users_by_matrix(encoders), []
+        for key, nodes in users.items():
+            rule = next(_matching_rules(recipe.rules, nodes), None)
+            deciding.append(rule)
+            self._assign(nodes[0], _of_rule(rule) if rule else _default(recipe, nodes, key in in_encoders))
+        _check_rules(recipe, deciding, [node.module for nodes in users.values() for node in nodes])
+
+    @property
+    def bits(self) -> int:
+        """The fewest that any matrix has."""
+        return min((scheme.bits for scheme in self.schemes.values()), default=FLOAT.bits)
 
     def _assign(self, node: Node, wanted: Scheme) -> None:
         key, matrix = matrix_key(node), matrix_of(node)
@@ -107,40 +111,53 @@ class Plan:
 
     def quantized(self, node: Node, rounding: Callable[[Tensor, Scheme], Quantized]) -> Quantized:
         matrix, scheme = node.args[node.op == aten.linear.default], self.scheme(node)
-        rows, width = matrix.shape
-        source = unread(matrix)
-        step, result = max(1, _BLOCK_ELEMENTS // width), None
-        for block in (slice(start, start + step) for start in range(0, rows, step)):
-            part = rounding(source.read(block) if isinstance(source, LazyWeight) else source[block], scheme)
+        result = None
+        for rows, block in zip(row_slices(*matrix.shape), row_blocks(matrix), strict=True):
+            part = rounding(block, scheme)
             if not part.scales.isfinite().all():
-                raise UnsupportedError(f"The weights of {node.module} are not finite.", "The checkpoint is damaged.")
-            result = result or Quantized(scheme, *(x.new_empty(rows, x.shape[1]) for x in (part.data, part.scales)))
-            result.data[block], result.scales[block] = part.data, part.scales
+                raise EtkitError(f"The weights of {node.module} are not finite.", DIVERGED)
+            if result is None:
+                result = Quantized(
+                    scheme, *(x.new_empty(matrix.shape[0], x.shape[1]) for x in (part.data, part.scales))
+                )
+            result.data[rows], result.scales[rows] = part.data, part.scales
         assert result is not None
         return result
 
 
-def _check_rules(rules: Sequence[Rule], modules: Sequence[str]) -> None:
-    for rule in rules:
+def _users_by_matrix(graphs: Sequence[Graph]) -> dict[str, list[Node]]:
+    """Linear layers come first: a tied table follows its head."""
+    users: dict[str, list[Node]] = {}
+    for node in (node for graph in graphs for node in graph.nodes if matrix_of(node)):
+        users.setdefault(matrix_key(node), []).append(node)
+    return {key: sorted(nodes, key=lambda node: node.op != aten.linear.default) for key, nodes in users.items()}
+
+
+def _matching_rules(rules: Sequence[Rule], users: Sequence[Node]) -> Iterator[Rule]:
+    return (rule for node in users for rule in rules if fnmatch.fnmatch(node.module, rule.match))
+
+
+def _check_rules(recipe: Recipe, deciding: Sequence[Rule | None], modules: Sequence[str]) -> None:
+    for rule in recipe.rules:
         if not fnmatch.filter(modules, rule.match):
-            examples = ", ".join(dict.fromkeys([*modules[:3], modules[-1]]))
+            examples = ", ".join(dict.fromkeys([*modules[:4], modules[-1]]))
             raise UsageError(
                 f"The rule for '{rule.match}' matches no layer.", f"This model's layers are named like {examples}."
             )
+        if not any(rule is other for other in deciding):
+            recipe.without_effect("rules", f"The rule for '{rule.match}'", "other rules decide all of its layers")
 
 
-def _wanted(recipe: Recipe, node: Node, in_encoder: bool, is_table: bool) -> Scheme:
-    if recipe.quantize == "none":
-        return FLOAT
-    for rule in recipe.rules:
-        if fnmatch.fnmatch(node.module, rule.match):
-            return {"none": FLOAT, "int8": INT8, "int4": Scheme(4, rule.group or None)}[rule.quantize]
-    matrix = matrix_of(node)
+def _of_rule(rule: Rule) -> Scheme:
+    return {"none": FLOAT, "int8": INT8, "int4": Scheme(4, rule.group or None)}[rule.quantize]
+
+
+def _default(recipe: Recipe, users: Sequence[Node], in_encoder: bool) -> Scheme:
+    matrix = matrix_of(users[0])
     assert matrix is not None
     is_convolution = math.prod(matrix.weights()[0].shape[2:]) > 1  # these read raw pixels or audio
-    if is_convolution or min(matrix.shape) < _NARROWEST:
+    if recipe.quantize == "none" or is_convolution or min(matrix.shape) < _NARROWEST:
         return FLOAT
-    is_small_table = is_table and matrix.op == WEIGHT  # not divided: all its rows are frequent
-    return (
-        INT8 if recipe.quantize == "int8" or in_encoder or is_small_table or is_frequent_part(matrix) else Scheme(4, 32)
-    )
+    is_table = any(node.op == aten.embedding.default for node in users)
+    is_frequent = is_frequent_part(matrix) or (is_table and matrix.op == WEIGHT)  # a small table is not divided
+    return INT8 if recipe.quantize == "int8" or in_encoder or is_frequent else Scheme(4, 32)

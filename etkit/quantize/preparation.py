@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from etkit.families.base import Family
@@ -29,7 +30,7 @@ class Quantization:
     def __init__(self, family: Family, methods: Methods, prompter: Prompter, scratch: Path) -> None:
         self._family, self._methods, self._prompter = family, methods, prompter
         self._outliers = {}
-        if family.recipe.quantize != "none":
+        if family.recipe.quantize != "none" or family.recipe.rules:
             probe = prompter.raw(samples.built_in_texts()[0][0][:400])["input_ids"]
             with stage("Looking for outlier channels"):
                 self._outliers = find_outliers(family.model, probe[:, : min(_PROBE_POSITIONS, methods.limits.context)])
@@ -44,25 +45,32 @@ class Quantization:
 
     def calibrate(self) -> None:
         recipe, methods = self._family.recipe, self._methods
-        if recipe.quantize != "int4" or recipe.calibration == "none":
+        if self.plan.bits != 4:
+            recipe.set_aside("calibration", "only int4 is calibrated")
+        if self.plan.bits != 4 or recipe.calibration == "none":
             return
         length = min(
             samples.LENGTH + (methods.media.tokens_per_unit if methods.media else 0), methods.limits.stock_context
         )
         chosen = samples.read_samples(recipe.calibration, self._prompter, length, _POSITIONS)
+        for graph in methods.encoder.values():
+            if (calibration := Calibration(graph, self.plan)).weights:
+                _run(calibration, "the encoder", [[unit] for unit in samples.units(chosen, self._prompter)])
         with stage("Preparing the calibration samples", len(chosen)) as advance:
             graph = trace_decoder(self._family, length, length, all_positions=True)
             inputs: list[Tensor] = []
             self._rewrite(graph)
             for sample in chosen:
-                inputs += samples.decoder_inputs(sample, self._prompter, methods.decoder | methods.encoder, length)
+                inputs += samples.decoder_inputs(sample, self._prompter, methods.graphs, length)
                 advance(1)
         inputs += _openings([sample for sample in inputs if sample.shape[1] > 2 * _OPENING_LENGTH])
-        calibration = Calibration(graph, self.plan)
-        with stage(
-            f"Calibrating on {sum(sample.shape[1] for sample in inputs):,} positions", calibration.weights
-        ) as advance:
-            calibration.run(inputs, calibration.weights <= _SMALL_MODEL, advance)
+        calls = [[sample, torch.arange(sample.shape[1])] for sample in inputs]
+        _run(Calibration(graph, self.plan), f"on {sum(sample.shape[1] for sample in inputs):,} positions", calls)
+
+
+def _run(calibration: Calibration, what: str, calls: list[list[Tensor]]) -> None:
+    with stage(f"Calibrating {what}", calibration.weights) as advance:
+        calibration.run(calls, calibration.weights <= _SMALL_MODEL, advance)
 
 
 def _openings(inputs: list[Tensor]) -> list[Tensor]:

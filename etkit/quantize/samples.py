@@ -1,17 +1,18 @@
 """The calibration samples: etkit's own text with synthetic media, or the user's file."""
 
+import datetime
 import functools
 import itertools
 import json
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from etkit import synthetic
+from etkit import dates, synthetic
 from etkit.errors import UsageError
 from etkit.graph.evaluate import run
 from etkit.graph.ir import Graph
@@ -23,6 +24,7 @@ LENGTH = 512  # positions of one sample, beside one unit of media
 _MEDIA_POSITIONS = 750  # of the built-in samples
 _BLOCK_CHARACTERS = 1600
 _FEWEST_POSITIONS = 256
+_CLOCK = dates.stopped_clock(datetime.datetime(2026, 3, 17, 9, 30))  # the file must not depend on the day of export
 _MEDIA_QUESTIONS = [
     "Describe this briefly.",
     "What stands out here?",
@@ -65,6 +67,15 @@ def decoder_inputs(inputs: Inputs, prompter: Prompter, graphs: Mapping[str, Grap
         yield from (stitcher.embed(chunk) for chunk in prompt.chunks(0, length, prompter.media.bidirectional))
 
 
+def units(samples: Sequence[Inputs], prompter: Prompter) -> list[Tensor]:
+    """The encoder's inputs in `samples`; or, if they are text alone, in the built-in ones."""
+
+    def within(samples: Iterable[Inputs]) -> list[Tensor]:
+        return [unit.data for inputs in samples for unit in read_prompt(inputs, prompter.media).units]
+
+    return within(samples) or within(_built_in(prompter))
+
+
 def _parts(inputs: Inputs, prompter: Prompter, length: int) -> Iterator[Inputs]:
     if prompter.media and prompter.media.input_name in inputs:
         yield inputs
@@ -83,11 +94,11 @@ def _built_in(prompter: Prompter) -> Iterator[Inputs]:
         for seed in range(min(12, -(-_MEDIA_POSITIONS // media.tokens_per_unit))):
             files = prompter.read(**{"audio" if media.audio else "images": [synthetic.sample(media, seed)]})
             turns = [Message("user", _MEDIA_QUESTIONS[seed % 4], files), Message("assistant", _MEDIA_ANSWERS[seed % 4])]
-            yield prompter.chat(turns, reply=False, **media.single_unit_options)
+            yield prompter.chat(turns, reply=False, clock=_CLOCK, **media.single_unit_options)
     for texts in built_in_texts():
         turns = [Message(role, text) for role, text in zip(itertools.cycle(["user", "assistant"]), texts)]
         yield (
-            prompter.chat(turns, reply=False)
+            prompter.chat(turns, reply=False, clock=_CLOCK)
             if len(turns) > 1 and prompter.has_template
             else prompter.raw("\n\n".join(texts))
         )
@@ -125,4 +136,4 @@ def _conversation(record: Any, folder: Path, prompter: Prompter) -> Inputs:
         text = "".join(part["text"] for part in parts if part["type"] not in files)
         extra = {key: value for key, value in turn.items() if key not in ("role", "content")}
         messages.append(Message(turn["role"], text, prompter.read(files["image"], files["audio"]), extra))
-    return prompter.chat(messages, reply=messages[-1].role != "assistant", tools=record.get("tools"))
+    return prompter.chat(messages, reply=messages[-1].role != "assistant", tools=record.get("tools"), clock=_CLOCK)

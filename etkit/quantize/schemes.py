@@ -1,9 +1,12 @@
 """The weight formats that XNNPACK accelerates on Arm and x86, all symmetric and used with int8 activations."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from etkit.graph.evaluate import row_slices
 
 _SMALLEST_SCALE = 1e-12  # XNNPACK rejects a scale that is zero or subnormal
 _CLIPPING = (1.0, 0.94, 0.88, 0.82, 0.76, 0.68)  # the shares of a group's range that the scale search tries
@@ -49,6 +52,13 @@ class Quantized:
             nibbles = (data + 8).view(torch.uint8)
             data = nibbles[:, 0::2] | nibbles[:, 1::2] << 4
         return cls(scheme, data.contiguous(), scales.to(torch.bfloat16 if scheme.group else torch.float32).contiguous())
+
+    def rows(self, rows: slice | Tensor) -> "Quantized":
+        return Quantized(self.scheme, self.data[rows], self.scales[rows])
+
+    def blocks(self) -> Iterator[Tensor]:
+        """Dequantized, a block of rows at a time."""
+        return (self.rows(rows).dequantized() for rows in row_slices(*self.data.shape))
 
     def dequantized(self) -> Tensor:
         levels = self.data

@@ -76,7 +76,7 @@ def profile_decode(folder: Path) -> dict[str, dict[str, float]]:
         raise UsageError(
             "--profile reads ExecuTorch's profiler, and this is a pt2 bundle.", "Use torch.profiler on it."
         )
-    name = "text_decoder" if manifest.media else "forward"
+    name = manifest.decoder_method
     program = load_program(folder / manifest.methods[name], profiled=True)
     method, programs, size = program.load_method(name), Programs(folder, manifest), manifest.limits.max_input_length
     end = min(LONG, manifest.limits.stock_context - 1)

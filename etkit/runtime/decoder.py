@@ -15,7 +15,7 @@ from etkit.runtime.stitching import Prompt, Stitcher
 class Decoder:
     def __init__(self, programs: Mapping[str, Function], manifest: Manifest) -> None:
         self._programs, self._media, self._limits = programs, manifest.media, manifest.limits
-        self._vocab_size = manifest.vocab_size
+        self._vocab_size, self._method = manifest.vocab_size, manifest.decoder_method
         self._prompt = Prompt(torch.empty(0, dtype=torch.int64), [])
         self._keys: list[Hashable] = []  # what the cache holds at each position
         self._reached = 0  # the furthest position written since position 0, by a call that finished or not
@@ -56,9 +56,7 @@ class Decoder:
         start, stop = len(self._keys), len(self._keys) + len(keys)
         self._reached = max(self._reached, stop)
         position = torch.from_numpy(np.arange(start, stop, dtype=np.int64))
-        logits = self._programs["text_decoder" if self._media else "forward"](
-            inputs, -1 - position if self._long else position
-        )
+        logits = self._programs[self._method](inputs, -1 - position if self._long else position)
         self._keys += keys
         return torch.from_numpy(logits.float().numpy()[0, :, : self._vocab_size])
 

@@ -8,19 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig
+from transformers import EosTokenCriteria, GenerationConfig, GenerationMixin, MaxLengthCriteria, PreTrainedConfig
 
 from etkit.bundle.manifest import Manifest
-from etkit.errors import UsageError, first_line
+from etkit.errors import UsageError, first_line, require_type
 from etkit.runtime.decoder import Decoder
+from etkit.runtime.options import UNSUPPORTED, chosen_options
 from etkit.runtime.stitching import read_prompt
 
-# Options of generate() that a bundle can't honour, with the value that switches each off.
-_UNSUPPORTED = {
-    "num_beams": 1, "num_return_sequences": 1, "guidance_scale": 1, "penalty_alpha": 0, "dola_layers": None,
-    "constraints": None, "force_words_ids": None, "prompt_lookup_num_tokens": None, "assistant_early_exit": None,
-    "token_healing": False, "output_attentions": False, "output_hidden_states": False,
-}  # fmt: skip
+_LENGTHS = ("max_length", "min_length")
 
 
 @dataclass
@@ -35,6 +31,23 @@ class Generation:
     finish_reason: str = "interrupted"  # or "stop", "length", "context"
     first_token_seconds: float = 0.0
     decode_seconds: float = 0.0
+
+
+@dataclass
+class _Ending:
+    """The length and the stop tokens are compared as ints: as criteria, on tensors, they slow a small model down."""
+
+    max_length: int
+    stop_ids: Tensor | None
+    criteria: Any
+
+
+def _refuse_unsupported(config: GenerationConfig, chosen: dict[str, Any]) -> None:
+    for name, off in UNSUPPORTED.items():
+        if getattr(config, name, None) not in (None, off):
+            remedy = "A bundle generates one sequence, greedily or by sampling."
+            remedy += "" if name in chosen else f" The checkpoint's settings ask for more: pass {name}={off}."
+            raise UsageError(f"`{name}` is not supported.", remedy)
 
 
 class Generator(GenerationMixin):
@@ -55,15 +68,13 @@ class Generator(GenerationMixin):
         **kwargs: Any,
     ) -> tuple[Generation, Callable[[Callable[[int], None], bool], None]]:
         """Check a call. Returns its empty result, and the function of `on_token` and `reuse` that fills it."""
-        sources = [kwargs, *(config.to_dict() for config in (generation_config, self.generation_config) if config)]
-        unset = [all(source.get(name) is None for source in sources) for name in ("max_length", "min_length")]
+        chosen = chosen_options(kwargs | {"generation_config": generation_config})
+        unset = [name not in chosen and getattr(self.generation_config, name) is None for name in _LENGTHS]
+        for name, given in {"logits_processor": logits_processor, "stopping_criteria": stopping_criteria}.items():
+            require_type(name, given, list | tuple | None, "a list")
         try:
             config, inputs = self._prepare_generation_config(generation_config, **kwargs)
-            for name, off in _UNSUPPORTED.items():
-                if getattr(config, name, None) not in (None, off):
-                    raise UsageError(
-                        f"`{name}` is not supported.", "A bundle generates one sequence, greedily or by sampling."
-                    )
+            _refuse_unsupported(config, chosen)
             prompt = read_prompt(inputs, self._manifest.media)
             ids, length = prompt.input_ids[None], len(prompt.input_ids)
             self._prepare_special_tokens(config, True, device="cpu")
@@ -72,13 +83,12 @@ class Generator(GenerationMixin):
             processors = self._get_logits_processor(
                 config, length, ids, prefix_allowed_tokens_fn, logits_processor or [], "cpu", {}
             )
-            # The length and the stop tokens are compared as ints: as tensors they would slow a small model down.
-            others = copy.copy(config)
-            others.max_length = others._eos_token_tensor = None
-            criteria = self._get_stopping_criteria(others, stopping_criteria or [], tokenizer or self._tokenizer)
+            if inputs.get("attention_mask") is None:
+                self._refuse_padding(ids, config)
+            ending = self._ending(config, list(stopping_criteria or []), tokenizer or self._tokenizer)
         except UsageError:
             raise
-        except ValueError as error:
+        except (ValueError, TypeError) as error:
             raise UsageError(f"{first_line(error)}.", "Change that generation option.") from error
         result = Generation(ids, config)
 
@@ -86,17 +96,40 @@ class Generator(GenerationMixin):
             started = time.perf_counter()
             logits = self._decoder.prefill(prompt, reuse)
             result.first_token_seconds = time.perf_counter() - started
-            self._continue(result, logits, processors, criteria, on_token)
+            self._continue(result, logits, processors, ending, on_token)
 
         return result, run
 
+    def _refuse_padding(self, ids: Tensor, config: GenerationConfig) -> None:
+        """Without a mask, transformers takes the pad token for padding."""
+        if not self._prepare_attention_mask_for_generation(ids, config, {}).all():
+            raise UsageError(
+                f"Padding is not supported: `input_ids` has the pad token {config.pad_token_id}.",
+                "Tokenize without padding; or, if the token is meant, pass an `attention_mask` of ones.",
+            )
+
+    def _ending(self, config: GenerationConfig, custom: list[Any], tokenizer: Any) -> "_Ending":
+        """As in transformers, a criterion of the caller's replaces the built-in one of its type."""
+        ending = _Ending(config.max_length, config._eos_token_tensor, [])
+        for criterion in custom:
+            if type(criterion) is MaxLengthCriteria:
+                ending.max_length = criterion.max_length
+            elif type(criterion) is EosTokenCriteria:
+                ending.stop_ids = criterion.eos_token_id
+            else:
+                ending.criteria.append(criterion)
+        others = copy.copy(config)
+        others.max_length = others._eos_token_tensor = None
+        ending.criteria = self._get_stopping_criteria(others, ending.criteria, tokenizer)
+        return ending
+
     def _continue(
-        self, result: Generation, logits: Tensor, processors: Any, criteria: Any, on_token: Callable[[int], None]
+        self, result: Generation, logits: Tensor, processors: Any, ending: "_Ending", on_token: Callable[[int], None]
     ) -> None:
         config, context, started = result.config, self._manifest.limits.context, time.perf_counter()
         length = result.prompt_ids.shape[1]
         sequence = torch.nn.functional.pad(result.prompt_ids, (0, context + 1 - length))
-        stop_ids = [] if config._eos_token_tensor is None else config._eos_token_tensor.tolist()
+        stop_ids = [] if ending.stop_ids is None else ending.stop_ids.flatten().tolist()
         tokens = sequence.numpy()[0]
         while True:
             scores = processors(sequence[:, :length], logits.clone()) if processors else logits
@@ -107,10 +140,10 @@ class Generator(GenerationMixin):
             result.scores += [scores] if config.output_scores else []
             result.decode_seconds = time.perf_counter() - started
             on_token(token)
-            is_stop = token in stop_ids or any(
-                rule(sequence[:, :length], tuple(result.scores) or None) for rule in criteria
-            )
-            if is_stop or length >= config.max_length or length > context:
-                result.finish_reason = "stop" if is_stop else "length" if length >= config.max_length else "context"
+            so_far = tuple(result.scores) if config.return_dict_in_generate and config.output_scores else None
+            verdicts = [criterion(sequence[:, :length], so_far) for criterion in ending.criteria]  # each sees each step
+            is_stop = token in stop_ids or any(verdicts)
+            if is_stop or length >= ending.max_length or length > context:
+                result.finish_reason = "stop" if is_stop else "length" if length >= ending.max_length else "context"
                 return
             logits = self._decoder.step(token)

@@ -1,8 +1,11 @@
 """A loaded bundle."""
 
+import contextlib
+import os
+import threading
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,16 +16,16 @@ from transformers import GenerationConfig
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from etkit.bundle.manifest import open_bundle
-from etkit.errors import BundleError, UsageError
+from etkit.errors import BundleError, UsageError, require_type
 from etkit.quiet import quiet
 from etkit.runtime.decoder import Decoder
 from etkit.runtime.generation import Generator
+from etkit.runtime.options import for_reply
 from etkit.runtime.programs import Programs
-from etkit.runtime.prompts import Inputs, Message, Prompter
-from etkit.runtime.streaming import TextStream, decode
+from etkit.runtime.prompts import Inputs, Message, Prompter, as_list
+from etkit.runtime.streaming import TextStream
 
 OnText = Callable[[str], None] | None
-DEFAULT_NEW_TOKENS = 256
 
 
 @dataclass
@@ -39,11 +42,12 @@ def load(bundle: str | Path) -> "Model":
 
     A .pte bundle runs no code of its own. Loading a pt2 bundle can run pickled code: load only those that you trust.
     """
+    require_type("bundle", bundle, str | os.PathLike, "the path of a bundle's folder")
     return Model(Path(bundle).expanduser())
 
 
 class Model:
-    """A bundle that generates as its transformers model does. It has one cache, so use it from one thread."""
+    """A bundle that generates as its transformers model does. It has one cache, so calls from threads take turns."""
 
     def __init__(self, folder: Path) -> None:
         self.manifest = open_bundle(folder)
@@ -54,6 +58,7 @@ class Model:
             self.generation_config = GenerationConfig.from_pretrained(folder)
         self.prompter = Prompter(self.processor, self.manifest.media, self.manifest.limits.context)
         self.tokenizer = self.prompter.tokenizer
+        self._lock, self._is_generating = threading.RLock(), False
 
     def generate(
         self,
@@ -64,15 +69,16 @@ class Model:
         **kwargs: Any,
     ) -> Any:
         """transformers' `generate()`, for one sequence."""
-        result, run = self._generator().prepare(
-            generation_config, **kwargs, **({} if inputs is None else {"input_ids": inputs})
-        )
-        if streamer is not None:
-            streamer.put(result.prompt_ids)
-        with self.programs.threads(), torch.no_grad():
+        if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
+            require_type("streamer", streamer, (), "one of transformers' streamers")
+        kwargs |= {} if inputs is None else {"input_ids": inputs}
+        with self._generating():
+            result, run = self._generator(self.generation_config).prepare(generation_config, **kwargs)
+            if streamer is not None:
+                streamer.put(result.prompt_ids)
             run(lambda token: None if streamer is None else streamer.put(torch.tensor([token])), False)
-        if streamer is not None:
-            streamer.end()
+            if streamer is not None:
+                streamer.end()
         if result.finish_reason == "context":
             warnings.warn(
                 f"Generation stopped early: the bundle's context of {self.manifest.limits.context} is full.",
@@ -84,46 +90,68 @@ class Model:
         outputs: dict[str, Any] = {"scores": tuple(result.scores) or None, "logits": tuple(result.logits) or None}
         return GenerateDecoderOnlyOutput(sequences=sequences, **outputs)
 
-    def reply(self, inputs: Inputs, on_text: OnText = None, *, reuse: bool = False, **options: Any) -> Reply:
-        """Generate text: greedily unless `options` say otherwise. Ctrl-C ends the reply, and returns what there is."""
-        with quiet():
-            result, run = self._generator().prepare(
-                **inputs, **{"do_sample": False, "max_new_tokens": DEFAULT_NEW_TOKENS} | options
-            )
-        stream = TextStream(self.tokenizer, on_text or (lambda piece: None))
-        started = time.perf_counter()
-        try:
-            with self.programs.threads(), torch.no_grad():
+    def reply(
+        self, inputs: Inputs, on_text: OnText = None, *, reuse: bool = False, longest: int = 256, **options: Any
+    ) -> Reply:
+        """Generate text: greedily, and up to `longest` tokens, unless `options` say otherwise.
+
+        Ctrl-C ends the reply, and returns what there is.
+        """
+        require_type("on_text", on_text, Callable | None, "a function that takes each piece of text")
+        defaults, options = for_reply(self.generation_config, list(self.manifest.stop_tokens), longest, options)
+        with self._generating():
+            with quiet():
+                result, run = self._generator(defaults).prepare(**inputs, **options)
+            stream = TextStream(self.tokenizer, self._hidden_tokens(), on_text or (lambda piece: None))
+            started = time.perf_counter()
+            try:
                 run(stream.add if on_text else lambda token: None, reuse)
-        except KeyboardInterrupt:
-            result.finish_reason = "interrupted"
-        stream.close()
+            except KeyboardInterrupt:
+                result.finish_reason = "interrupted"
+            stream.close()
+            text, decoded = stream.decode(result.token_ids), len(result.token_ids) - 1
         timings = {
             "first_token_seconds": result.first_token_seconds,
-            "decode_tokens_per_second": (len(result.token_ids) - 1) / result.decode_seconds
-            if len(result.token_ids) > 1
-            else 0.0,
+            "decode_tokens_per_second": decoded / result.decode_seconds if decoded > 0 else 0.0,
             "total_seconds": time.perf_counter() - started,
         }
-        return Reply(
-            decode(self.tokenizer, result.token_ids),
-            result.token_ids,
-            result.finish_reason,
-            result.prompt_ids.shape[1],
-            timings,
-        )
+        return Reply(text, result.token_ids, result.finish_reason, result.prompt_ids.shape[1], timings)
 
     def transcribe(self, audio: Any, language: str | None = None, on_text: OnText = None, **options: Any) -> Reply:
         """A recording's words. The reply may fill the rest of the context."""
-        [clip] = self.prompter.read(audio=[audio])
-        options = {"max_new_tokens": self.manifest.limits.context} | options
-        return self.reply(self.prompter.transcription(clip, language), on_text, **options)
+        with self._lock:
+            [clip] = self.prompter.read(audio=[audio])
+            inputs = self.prompter.transcription(clip, language)
+            return self.reply(inputs, on_text, longest=self.manifest.limits.context, **options)
 
     def chat(self, system: str | None = None) -> "Chat":
+        require_type("system", system, str | None, "the system message's text")
         return Chat(self, system)
 
-    def _generator(self) -> Generator:
-        return Generator(self.decoder, self.manifest, self.generation_config, self.tokenizer)
+    @contextlib.contextmanager
+    def _generating(self) -> Iterator[None]:
+        """Another thread waits here. A call from within this one, such as from `on_text`, never could go on."""
+        with self._lock:
+            if self._is_generating:
+                raise UsageError(
+                    "This model is in the middle of a reply, and has only one cache.",
+                    "Make the call once that reply has ended, or load the bundle a second time.",
+                )
+            self._is_generating = True
+            try:
+                with self.programs.threads(), torch.no_grad():
+                    yield
+            finally:
+                self._is_generating = False
+
+    def _hidden_tokens(self) -> set[int | None]:
+        """Those that end or pad a text; and a placeholder, which in a later prompt would ask for media."""
+        media, tokenizer = self.manifest.media, self.tokenizer
+        framing = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
+        return {*self.manifest.stop_tokens, *framing, media.placeholder_id if media else None}
+
+    def _generator(self, defaults: GenerationConfig) -> Generator:
+        return Generator(self.decoder, self.manifest, defaults, self.tokenizer)
 
 
 class Chat:
@@ -137,19 +165,20 @@ class Chat:
         self, text: str, images: Sequence[Any] = (), audio: Sequence[Any] = (), on_text: OnText = None, **options: Any
     ) -> Reply:
         """Add a turn and its reply. A turn that fails, or ends before any text, leaves the conversation as it was."""
-        if not (text.strip() or len(images) or len(audio)):
+        require_type("text", text, str, "the message's text")
+        images, audio = as_list(images), as_list(audio)
+        if not (text.strip() or images or audio):
             raise UsageError("The prompt is empty.", "Give some text.")
         prompter = self._model.prompter
-        turn = Message("user", text, prompter.read(images, audio))
-        with quiet():
-            inputs = prompter.chat([*self.messages, turn])
-        reply = self._model.reply(inputs, on_text, reuse=True, **options)
-        if reply.text:
-            # A template writes the space before a reply by itself.
-            self.messages += [
-                turn,
-                Message("assistant", (prompter.has_template and reply.text.lstrip(" ")) or reply.text),
-            ]
+        with self._model._lock:
+            turn = Message("user", text, prompter.read(images, audio))
+            with quiet():
+                inputs = prompter.chat([*self.messages, turn])
+            reply = self._model.reply(inputs, on_text, reuse=True, **options)
+            if reply.text:
+                # A template writes the space before a reply by itself.
+                said = (prompter.has_template and reply.text.lstrip(" ")) or reply.text
+                self.messages += [turn, Message("assistant", said)]
         return reply
 
 

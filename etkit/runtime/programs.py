@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,9 @@ from etkit.pte.native import load_program
 from etkit.quiet import muted, quiet
 
 Function = Callable[..., Tensor]
+
+_lock = threading.Lock()
+_usual_threads: list[int] = []  # an entry for each generation under way
 
 
 class Programs(dict[str, Function]):
@@ -50,12 +54,19 @@ class Programs(dict[str, Function]):
     @contextlib.contextmanager
     def threads(self) -> Iterator[None]:
         """Leave the cores to ExecuTorch: torch's threads spin after each operation, and would fight its pool."""
-        before = torch.get_num_threads()
-        torch.set_num_threads(before if self._manifest.backend == "pt2" else 1)
+        if self._manifest.backend == "pt2":
+            yield
+            return
+        with _lock:
+            # A thread that starts while another generates would take the 1 for the program's own choice.
+            usual = _usual_threads[0] if _usual_threads else torch.get_num_threads()
+            _usual_threads.append(usual)
+            torch.set_num_threads(1)
         try:
             yield
         finally:
-            torch.set_num_threads(before)
+            with _lock:
+                torch.set_num_threads(_usual_threads.pop())
 
 
 def _exported_function(program: Any) -> Function:

@@ -3,19 +3,25 @@
 import base64
 import contextlib
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from etkit.bundle.manifest import Media
-from etkit.errors import EtkitError, UsageError, first_line
+from etkit.errors import EtkitError, UsageError, first_line, require_type
 from etkit.runtime.media import read_audio, read_image
 from etkit.text import read_text
 
 CHARACTERS_PER_POSITION = 100  # no prompt that fits the context is longer than this many characters for each position
 
 Inputs = dict[str, Any]
+
+
+def as_list(items: Any) -> list[Any]:
+    """One text, file, picture or array is a list of one."""
+    is_one = isinstance(items, str | bytes) or getattr(items, "ndim", 0) == 1 or not isinstance(items, Iterable)
+    return [] if items is None else [items] if is_one else list(items)
 
 
 @dataclass
@@ -33,10 +39,12 @@ class Prompter:
         # Mistral's tokenizers build prompts in code, and take audio as an encoded file.
         self._is_mistral = type(self.tokenizer).__name__ == "MistralCommonBackend"
         self.has_template = bool(self._is_mistral or processor.chat_template or self.tokenizer.chat_template)
+        self.tells_date = any("strftime_now" in str(part.chat_template) for part in (processor, self.tokenizer))
         self.transcribes = hasattr(processor, "apply_transcription_request")
 
     def read(self, images: Sequence[Any] = (), audio: Sequence[Any] = ()) -> list[Any]:
         """Open a message's files."""
+        images, audio = as_list(images), as_list(audio)
         for modality, files in (("image", images), ("audio", audio)):
             if len(files) and (self.media is None or self.media.modality != modality):
                 raise UsageError(
@@ -87,13 +95,21 @@ class Prompter:
             )
 
     def chat(
-        self, messages: Sequence[Message], *, reply: bool = True, tools: Any = None, **processor_options: Any
+        self,
+        messages: Sequence[Message],
+        *,
+        reply: bool = True,
+        tools: Any = None,
+        clock: str = "",
+        **processor_options: Any,
     ) -> Inputs:
-        """A conversation through the chat template, up to where the reply starts if `reply`."""
+        """A conversation through the chat template, up to the reply's start if `reply`. `clock` is from etkit.dates."""
         media = [item for message in messages for item in message.media]
         if not self.has_template:  # a base model continues the text
             return self.raw("".join(self._with_placeholders(message) for message in messages), media)
-        options = {"add_generation_prompt": reply, **({"tools": tools} if tools else {})}
+        options: dict[str, Any] = {"add_generation_prompt": reply, **({"tools": tools} if tools else {})}
+        if clock and self.tells_date:
+            options["chat_template"] = clock + self._template(tools)
         if self._is_mistral and not reply:
             options = {"continue_final_message": True}
         with self._checked("".join(message.text for message in messages)):
@@ -102,11 +118,9 @@ class Prompter:
                 return self.raw(self.tokenizer.apply_chat_template(turns, tokenize=False, **options), media)
             turns = [{"role": message.role, "content": self._content(message), **message.extra} for message in messages]
             options |= {"processor_kwargs": processor_options} if processor_options else {}
-            return dict(
-                self.processor.apply_chat_template(
-                    turns, tokenize=True, return_dict=True, return_tensors="pt", **options
-                )
-            )
+            options |= {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
+            inputs = self.processor.apply_chat_template(turns, **options)
+            return dict(inputs) if self.media else _text_inputs(inputs)
 
     def raw(self, text: str, media: Sequence[Any] = ()) -> Inputs:
         """Text as it is, with the model's own placeholder where each of `media` goes."""
@@ -116,11 +130,12 @@ class Prompter:
             if self.media and media:
                 keyword = "audio" if self.media.audio else "images"
                 return dict(self.processor(text=text, return_tensors="pt", **{keyword: list(media)}))
-            return dict(self.tokenizer(text, return_tensors="pt"))
+            return _text_inputs(self.tokenizer(text, return_tensors="pt"))
 
     def transcription(self, clip: Any, language: str | None) -> Inputs:
         """The request for a transcript: the model's own where it has one, otherwise in words."""
         assert self.media and self.media.audio
+        require_type("language", language, str | None, "a code such as 'en'")
         if not self.transcribes:
             spoken = f" It is in the language with the code '{language}'." if language else ""
             return self.chat([Message("user", f"Transcribe the speech into written text.{spoken}", [clip])])
@@ -131,6 +146,10 @@ class Prompter:
             )
         except ValueError as error:
             raise UsageError(f"'{language}' is not a language code.", "Give two letters, such as en or fr.") from error
+
+    def _template(self, tools: Any) -> str:
+        own = self.media and not self.media.placeholder_text and self.processor.chat_template
+        return own if isinstance(own, str) else self.tokenizer.get_chat_template(tools=tools)
 
     def _with_placeholders(self, message: Message) -> str:
         if not (self.media and message.media):
@@ -163,3 +182,8 @@ class Prompter:
             raise UsageError(
                 f"The model's processor rejects this prompt: {first_line(error)}.", "Change the prompt or its media."
             ) from error
+
+
+def _text_inputs(encoded: Any) -> Inputs:
+    """Some tokenizers add `token_type_ids` by default, which are no part of a prompt."""
+    return {name: value for name, value in encoded.items() if name != "token_type_ids"}

@@ -5,15 +5,17 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from etkit.bundle.manifest import Media
-from etkit.errors import UsageError
+from etkit.errors import UsageError, require_type
 from etkit.runtime.programs import Function
 
 # Outputs of processors that the bundle's graphs work out for themselves, or that are only checked here.
-_DERIVED = {"attention_mask", "token_type_ids", "mm_token_type_ids"}
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+_DERIVED = {"attention_mask", *_TOKEN_TYPES}
 _ABOUT_MEDIA = {"pixel_attention_mask", "image_grid_thw", "input_features_mask", "num_crops"}
 
 
@@ -60,6 +62,7 @@ def read_prompt(inputs: Mapping[str, Any], media: Media | None) -> Prompt:
         raise UsageError(
             f"This bundle doesn't take `{min(unknown)}`.", "Pass what its processor gives, and generation options."
         )
+    require_type("input_ids", given.get("input_ids", []), Tensor | np.ndarray | list | tuple, "the tokenizer's ids")
     ids = torch.as_tensor(given.get("input_ids", [[]]))
     if ids.dim() != 2 or len(ids) != 1:
         raise UsageError(
@@ -68,10 +71,27 @@ def read_prompt(inputs: Mapping[str, Any], media: Media | None) -> Prompt:
         )
     if not ids.numel():
         raise UsageError("The prompt is empty.", "Give some text.")
+    if ids.is_floating_point():
+        raise UsageError(f"`input_ids` can't be of type {ids.dtype}.", "Pass the tokenizer's ids.")
     if "attention_mask" in given and not torch.as_tensor(given["attention_mask"]).all():
         raise UsageError("Padding is not supported: `attention_mask` has zeros.", "Tokenize without padding.")
     ids = ids[0].to("cpu", torch.int64)
+    _check_token_types(ids, given, media)
     return Prompt(ids, _units(ids, given, media) if media else [])
+
+
+def _check_token_types(ids: Tensor, inputs: Mapping[str, Any], media: Media | None) -> None:
+    """A bundle knows media by their placeholders. Types that say anything else would change transformers' result."""
+    types = {name: torch.as_tensor(inputs[name]) for name in _TOKEN_TYPES if name in inputs}
+    for name, given in types.items():
+        if media is None or not torch.equal(given.flatten().cpu() != 0, ids == media.placeholder_id):
+            remedy = "Pass them as the processor gives them." if media else "Pass `return_token_type_ids=False`."
+            raise UsageError(f"These `{name}` are not supported: a bundle has no input for them.", remedy)
+    if media and media.bidirectional and media.input_name in inputs and not types:
+        raise UsageError(
+            "`token_type_ids` are missing, and without them transformers reads a picture differently.",
+            "Pass all that the processor gives.",
+        )
 
 
 def _units(ids: Tensor, inputs: Mapping[str, Any], media: Media) -> list[Unit]:

@@ -31,10 +31,11 @@ class Case:
     inputs: Inputs
     steps: int
     forced: list[int] | None = None  # the continuation to score; without one, the bundle's own greedy reply is
+    exact_steps: int = 0  # how many of its steps an export also follows inside the graph and the file
 
 
-def standard_cases(prompter: Prompter, manifest: Manifest, short: bool) -> list[Case]:
-    steps, limits, media = 16 if short else 48, manifest.limits, manifest.media
+def standard_cases(prompter: Prompter, manifest: Manifest, steps: int, short: bool) -> list[Case]:
+    limits, media = manifest.limits, manifest.media
 
     def ids(text: str) -> list[int]:
         return prompter.tokenizer.encode(text, add_special_tokens=False)
@@ -46,9 +47,15 @@ def standard_cases(prompter: Prompter, manifest: Manifest, short: bool) -> list[
     varied = (token for n in itertools.count(1) for token in ids(f"Entry {n}. {_STORY}"[: 60 + 97 * n % 400] + "\n"))
     long = [*start[:-1], *itertools.islice(varied, length - len(start) + 1)]
     cases = [
-        Case("chat", prompter.chat([Message("user", _QUESTION)]), steps),
+        Case("chat", prompter.chat([Message("user", _QUESTION)]), steps, exact_steps=2),
         Case("tool call", prompter.chat([Message("user", _TOOL_REQUEST)]), 32, ids(_TOOL_CALL)),
-        Case("long prompt", {"input_ids": torch.tensor([long])}, steps, ids(_STORY)),
+        Case(
+            "long prompt",
+            {"input_ids": torch.tensor([long])},
+            steps,
+            ids(_STORY),
+            steps if limits.recompute_after else 2,
+        ),
     ]
     if not short:
         cases.append(Case("one token", {"input_ids": torch.tensor([start[:1]])}, steps))
@@ -59,7 +66,6 @@ def standard_cases(prompter: Prompter, manifest: Manifest, short: bool) -> list[
         }
         if count * media.tokens_per_unit < limits.context:
             message = Message("user", "Describe this in detail.", prompter.read(**files))
-            cases.append(
-                Case(f"{media.modality} x{count}", prompter.chat([message], **media.single_unit_options), steps)
-            )
+            inputs = prompter.chat([message], **media.single_unit_options)
+            cases.append(Case(f"{media.modality} x{count}", inputs, steps, exact_steps=2))
     return [case for case in cases if case.inputs["input_ids"].shape[1] < limits.context]

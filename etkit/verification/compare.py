@@ -8,14 +8,24 @@ import torch
 from torch import Tensor
 
 from etkit.bundle.manifest import Manifest
+from etkit.errors import DIVERGED, EtkitError, UsageError, first_line
 from etkit.runtime.decoder import Decoder
 from etkit.runtime.model import Model
 from etkit.runtime.programs import Function
 from etkit.runtime.stitching import read_prompt
 from etkit.verification.cases import Case
-from etkit.verification.metrics import Errors, Tolerance
+from etkit.verification.metrics import Errors, Fault, Tolerance
 
 _SLACK_OF_ONE_CASE = 2  # a few positions' mean KL scatters more than that of all cases together
+
+
+@dataclass
+class Exchange:
+    """One call of a method."""
+
+    step: int  # 0 in the prefill
+    inputs: tuple[Tensor, ...]
+    output: Tensor
 
 
 @dataclass
@@ -25,30 +35,55 @@ class Run:
     case: Case
     tokens: list[int] = field(default_factory=list)
     logits: list[Tensor] = field(default_factory=list)
-    calls: dict[str, list[Tensor]] = field(default_factory=dict)  # the encoder's outputs, and the decoder's inputs
+    calls: dict[str, list[Exchange]] = field(default_factory=dict)  # by method
 
 
 @dataclass
 class Result:
-    name: str
+    run: Run
+    expected: Tensor  # the original's logits
     errors: Errors
-    prompt_tokens: int
-    tokens: list[int]  # the bundle's choice at each step
-    reference_tokens: list[int]  # the original's choice at each step, given the same tokens before it
-    is_free: bool  # those choices were fed back, and not a fixed text
+    embeddings: Tensor | None = None  # what the original's decoder was given for the prompt, in a multimodal model
     encoder_error: float | None = None
     fault: str | None = None  # "encoder", "stitching", "prefill" or "decode"
     fault_position: int | None = None
 
+    @property
+    def name(self) -> str:
+        return self.run.case.name
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.run.case.inputs["input_ids"].shape[1]
+
+    @property
+    def tokens(self) -> list[int]:
+        """The bundle's choice at each step."""
+        return torch.cat(self.run.logits).argmax(-1).tolist()
+
+    @property
+    def reference_tokens(self) -> list[int]:
+        """The original's choice at each step, given the same tokens before it."""
+        return self.expected.argmax(-1).tolist()
+
+    @property
+    def is_free(self) -> bool:
+        """The bundle's choices were fed back, and not a fixed text."""
+        return self.run.case.forced is None
+
 
 class _Watched(dict[str, Function]):
-    def __init__(self, programs: Mapping[str, Function], calls: dict[str, list[Tensor]]) -> None:
-        self._programs, self._calls = programs, calls
+    def __init__(self, programs: Mapping[str, Function], run: Run) -> None:
+        self._programs, self._run = programs, run
 
     def __missing__(self, name: str) -> Callable[..., Tensor]:
         def call(*inputs: Tensor) -> Tensor:
-            output = self._programs[name](*inputs)
-            self._calls.setdefault(name, []).append(output if name.endswith("encoder") else inputs[0])
+            try:
+                output = self._programs[name](*inputs)
+            except RuntimeError as error:
+                raise Fault(f"its method {name} doesn't run ({first_line(error)})") from error
+            # A copy, since media are stitched into the token embeddings in place.
+            self._run.calls.setdefault(name, []).append(Exchange(len(self._run.logits), inputs, output.clone()))
             return output
 
         return call
@@ -56,7 +91,7 @@ class _Watched(dict[str, Function]):
 
 def run_bundle(model: Model, case: Case) -> Run:
     run, manifest = Run(case), model.manifest
-    decoder, prompt = Decoder(_Watched(model.programs, run.calls), manifest), read_prompt(case.inputs, manifest.media)
+    decoder, prompt = Decoder(_Watched(model.programs, run), manifest), read_prompt(case.inputs, manifest.media)
     steps = min(case.steps, len(case.forced or range(case.steps)), manifest.limits.context + 1 - len(prompt.input_ids))
     with model.programs.threads(), torch.no_grad():
         run.logits.append(decoder.prefill(prompt))
@@ -96,14 +131,21 @@ def compare(run: Run, reference: Any, manifest: Manifest) -> Result:
         lambda module, args, kwargs: seen.append(kwargs.get("inputs_embeds")), with_kwargs=True
     ):
         expected = reference_logits(reference, run.case.inputs, run.tokens, manifest.limits.recompute_after)
+    if not expected.isfinite().all():
+        broken = (name for name, weight in reference.named_parameters() if not weight.isfinite().all())
+        raise EtkitError(f"The original model itself is not finite, in {next(broken, 'its logits')}.", DIVERGED)
+    if expected.shape[1] != manifest.vocab_size:
+        raise UsageError(
+            f"The original has {expected.shape[1]:,} tokens and the bundle {manifest.vocab_size:,}.",
+            "Pass the model that the bundle was exported from.",
+        )
     ids, tolerance = run.case.inputs["input_ids"][0], Tolerance.of(manifest)
-    logits = torch.cat(run.logits)
-    errors, choices = Errors.between(logits, expected), (logits.argmax(-1).tolist(), expected.argmax(-1).tolist())
-    result = Result(run.case.name, errors, len(ids), choices[0], choices[1], run.case.forced is None)
-    if (step := errors.first_past(tolerance, _SLACK_OF_ONE_CASE)) is not None:
+    result = Result(run, expected, Errors.between(torch.cat(run.logits), expected))
+    if (step := result.errors.first_past(tolerance, _SLACK_OF_ONE_CASE)) is not None:
         blame(result, step)
     if manifest.media:
-        _check_embeddings(result, run, seen[0][0, : len(ids)], ids == manifest.media.placeholder_id, manifest)
+        result.embeddings = seen[0][0, : len(ids)]
+        _check_embeddings(result, run, result.embeddings, ids == manifest.media.placeholder_id, manifest)
     return result
 
 
@@ -114,11 +156,11 @@ def blame(result: Result, step: int) -> None:
 def _check_embeddings(result: Result, run: Run, expected: Tensor, is_media: Tensor, manifest: Manifest) -> None:
     assert manifest.media is not None
     limit, width = Tolerance.of(manifest).embeddings, expected.shape[1]
-    stitched = torch.cat(run.calls["text_decoder"], 1)[0, : len(expected), :width].float()
+    stitched = torch.cat([call.inputs[0] for call in run.calls["text_decoder"]], 1)[0, : len(expected), :width].float()
     intended = stitched.clone()
-    if outputs := run.calls.get(manifest.media.method):
+    if calls := run.calls.get(manifest.media.method):
         units = read_prompt(run.case.inputs, manifest.media).units
-        rows = [output[0, : len(unit.positions), :width] for output, unit in zip(outputs, units, strict=False)]
+        rows = [call.output[0, : len(unit.positions), :width] for call, unit in zip(calls, units, strict=False)]
         intended[is_media] = torch.cat(rows).float()
         result.encoder_error = float((intended - expected)[is_media].norm() / expected[is_media].norm())
     # Stitching copies, so it is exact. A text row that is off by half its length is another token's.

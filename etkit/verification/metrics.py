@@ -6,6 +6,13 @@ import numpy as np
 from torch import Tensor
 
 from etkit.bundle.manifest import Manifest
+from etkit.errors import CheckError
+
+FLOAT_TOLERANCE = 1e-3
+
+
+class Fault(CheckError):
+    """A difference that rounding doesn't explain."""
 
 
 @dataclass(frozen=True)
@@ -15,15 +22,20 @@ class Tolerance:
     logit_error: float = np.inf  # the largest, in standard deviations of the logits
     kl: float = np.inf
     noise: float = np.inf  # mean error over the logits' spread: it catches a broken model whose logits are flat
-    embeddings: float = 1e-3  # relative error of the decoder's input
+    embeddings: float = FLOAT_TOLERANCE  # relative error of the decoder's input
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Tolerance":
-        if manifest.recipe["quantize"] == "int4":
+        if manifest.precision == "int4":
             return cls(kl=0.3, noise=0.6, embeddings=0.35)
-        if manifest.recipe["quantize"] == "int8" or manifest.recipe["dtype"] != "float32":
+        if manifest.precision != "float32":
             return cls(kl=0.1, noise=0.3, embeddings=0.35)
-        return cls(logit_error=2e-3 if manifest.media and manifest.media.modality == "image" else 1e-3)
+        return cls.exact(manifest)
+
+    @classmethod
+    def exact(cls, manifest: Manifest) -> "Tolerance":
+        sees = manifest.media and manifest.media.modality == "image"
+        return cls(logit_error=2 * FLOAT_TOLERANCE if sees else FLOAT_TOLERANCE)
 
 
 @dataclass

@@ -8,19 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import soundfile
+import torch
 
 from etkit import synthetic
 from etkit.bundle.manifest import Manifest
 from etkit.progress import stage
 from etkit.runtime.model import Model
-from etkit.runtime.prompts import Message
+from etkit.runtime.prompts import Inputs, Message
+from etkit.runtime.stitching import Prompt, read_prompt
 from etkit.shipped import shipped_folder
-from etkit.verification.cases import Case
-from etkit.verification.compare import Run, run_bundle
 
 _QUESTION = "What is this about? Answer in one sentence."
 _STEPS = 12
 _TIE = 0.1  # two logits this close, in standard deviations, may swap when an app resizes or chunks in its own way
+_MOST_TIED = 8
 
 
 def check_stock_runner(folder: Path, manifest: Manifest) -> dict[str, Any]:
@@ -33,31 +34,16 @@ def check_stock_runner(folder: Path, manifest: Manifest) -> dict[str, Any]:
     )
     with stage("Checking the stock runner"), tempfile.TemporaryDirectory() as scratch:
         options, files = _media_file(manifest, Path(scratch))
+        command = [sys.executable, "-B", shipped_folder("runners") / program, folder, "--max-new-tokens", _STEPS]
+        command += [*options, "--say", _QUESTION]
+        child = subprocess.run([*map(str, command)], capture_output=True, text=True, errors="replace", check=False)
         model = Model(folder)
-        tokenizer = model.tokenizer
-        run = run_bundle(
-            model,
-            Case("stock", model.prompter.chat([Message("user", _QUESTION, model.prompter.read(**files))]), _STEPS),
-        )
-        del model
-        script = shipped_folder("runners") / program
-        command: list[str | Path] = [
-            sys.executable,
-            "-B",
-            script,
-            folder,
-            "--max-new-tokens",
-            str(len(run.tokens)),
-            *options,
-            "--say",
-            _QUESTION,
-        ]
-        child = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+        inputs = model.prompter.chat([Message("user", _QUESTION, model.prompter.read(**files))])
     if child.returncode:
         last_words = (child.stderr.strip().splitlines() or ["no message"])[-1][:200]
         return {"program": program, "text": None, "problem": f"failed with status {child.returncode}: {last_words}"}
     text = json.loads(child.stdout)["text"]
-    return {"program": program, "text": text, "problem": _difference(text, run, tokenizer, manifest)}
+    return {"program": program, "text": text, "problem": difference(text, model, inputs)}
 
 
 def _media_file(manifest: Manifest, scratch: Path) -> tuple[list[str], dict[str, list[Path]]]:
@@ -75,14 +61,34 @@ def _media_file(manifest: Manifest, scratch: Path) -> tuple[list[str], dict[str,
     return ["--image", str(path)], {"images": [path]}
 
 
-def _difference(text: str, run: Run, tokenizer: Any, manifest: Manifest) -> str | None:
-    def plain(text: str) -> str:
-        return text.replace("\N{REPLACEMENT CHARACTER}", "").strip()
+def difference(text: str, model: Model, inputs: Inputs) -> str | None:
+    """None if `text` is a reply of the Python runner's, where each near tie may go either way."""
+    prompt, manifest, said = read_prompt(inputs, model.manifest.media), model.manifest, _plain(text)
+    steps = min(_STEPS, manifest.limits.stock_context + 1 - len(prompt.input_ids))
 
-    tokens = [token for token in run.tokens if token not in manifest.stop_tokens]
-    for step, logits in enumerate(run.logits):
-        expected = plain(tokenizer.decode(tokens[: step + 1], clean_up_tokenization_spaces=False))
-        if not (plain(text) == expected if step == len(run.logits) - 1 else plain(text).startswith(expected)):
-            best, second = logits[0].topk(2).values
-            return None if best - second < _TIE * logits.std() else f"says {text!r}, and the Python runner {expected!r}"
-    return None
+    def spelt(tokens: list[int]) -> str:
+        return _plain(model.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+
+    def choices(tokens: list[int]) -> list[int]:
+        longer = Prompt(torch.cat([prompt.input_ids, torch.tensor(tokens, dtype=torch.int64)]), prompt.units)
+        logits = model.decoder.prefill(longer, reuse=True)[0]
+        best = logits.topk(_MOST_TIED)
+        return best.indices[best.values >= best.values[0] - _TIE * logits.std()].tolist()
+
+    waiting: list[list[int]] = [[]]
+    furthest: list[int] = []  # the longest start of `text` that was found, and the Python runner's next token
+    with model.programs.threads(), torch.no_grad():
+        while waiting:
+            tokens = waiting.pop()
+            candidates = choices(tokens) if len(tokens) < steps else []
+            can_end = not candidates or any(token in manifest.stop_tokens for token in candidates)
+            if can_end and spelt(tokens) == said:
+                return None
+            furthest = max(furthest, [*tokens, *candidates[:1]], key=len)
+            longer = [[*tokens, token] for token in reversed(candidates) if token not in manifest.stop_tokens]
+            waiting += [tokens for tokens in longer if said.startswith(spelt(tokens))]
+    return f"says {text!r}, and the Python runner {spelt(furthest)!r}"
+
+
+def _plain(text: str) -> str:
+    return text.replace("\N{REPLACEMENT CHARACTER}", "").strip()

@@ -1,35 +1,38 @@
 """`etkit verify`."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from etkit.bundle.manifest import Manifest, read_manifest
-from etkit.checkpoint.model import from_loaded, open_checkpoint
-from etkit.errors import UsageError
+from etkit.checkpoint.parts import find_parts, unwrapped
+from etkit.errors import UsageError, require_type
 from etkit.quiet import no_hub_bars, quiet
 from etkit.runtime.model import Model
-from etkit.runtime.prompts import Message
+from etkit.runtime.prompts import Message, as_list
 from etkit.text import read_text
 from etkit.verification.cases import Case, standard_cases
+from etkit.verification.reference import load_reference, reference_of_loaded
 from etkit.verification.report import write_report
 from etkit.verification.stock import check_stock_runner
 from etkit.verification.text import score_text
 from etkit.verification.verdict import Verdict, check
+
+_STANDARD_STEPS, _OWN_STEPS, _SCORED_TOKENS = 48, 64, 4096
 
 
 def verify(
     bundle: str | Path,
     model: Any = None,
     *,
-    prompts: Sequence[str] = (),
+    base: str | Path | None = None,
+    prompts: str | Sequence[str] = (),
     images: Sequence[Any] = (),
     audio: Sequence[Any] = (),
-    steps: int = 64,
+    steps: int | None = None,
     text: str | Path | None = None,
-    max_tokens: int = 4096,
+    max_tokens: int | None = None,
     report: str | Path | None = None,
     stock: bool = True,
     trust_remote_code: bool = False,
@@ -37,8 +40,20 @@ def verify(
     """Compare a bundle with its original: `model` (a name, a folder or a loaded model), or the one that it names.
 
     Your `prompts`, each with all of `images` and `audio`, take the place of the standard cases. `text` is a file
-    to score as well, up to `max_tokens`, and `report` an HTML file to write.
+    to score as well, up to `max_tokens`, and `report` an HTML file to write. `base` is an adapter's.
     """
+    require_type("bundle", bundle, str | os.PathLike, "the path of a bundle's folder")
+    for name, path in {"base": base, "text": text, "report": report}.items():
+        require_type(name, path, str | os.PathLike | None, "a path")
+    for name, count in {"steps": steps, "max_tokens": max_tokens}.items():
+        require_type(name, count, int | None, "a whole number")
+        if count is not None and count < 1:
+            raise UsageError(f"`{name}` is {count}.", "Pass 1 or more.")
+    prompts, images, audio = as_list(prompts), as_list(images), as_list(audio)
+    for prompt in prompts:
+        require_type("prompts", prompt, str, "a text, or a list of texts")
+    if max_tokens and not text:
+        raise UsageError("`max_tokens` has no effect: it limits the text to score.", "Pass --text, or leave it out.")
     folder = Path(bundle).expanduser()
     manifest = read_manifest(folder)
     if text:
@@ -47,17 +62,18 @@ def verify(
         raise UsageError(f"{report} exists, and is not a report that etkit wrote.", "Choose another name for --report.")
 
     def make_cases(loaded: Model) -> list[Case]:
-        if not (prompts or len(images) or len(audio)):
-            return standard_cases(loaded.prompter, manifest, short=False)
+        if not (prompts or images or audio):
+            return standard_cases(loaded.prompter, manifest, steps or _STANDARD_STEPS, short=False)
         media = loaded.prompter.read(images, audio)
         turns = [Message("user", prompt, media) for prompt in prompts or ["Describe this in detail."]]
-        return [Case(f"prompt {number}", loaded.prompter.chat([turn]), steps) for number, turn in enumerate(turns, 1)]
+        inputs = [loaded.prompter.chat([turn]) for turn in turns]
+        return [Case(f"prompt {number}", own, steps or _OWN_STEPS) for number, own in enumerate(inputs, 1)]
 
     with quiet(), no_hub_bars():
-        reference = _reference(folder, manifest, model, trust_remote_code)
+        reference = _reference(folder, manifest, model, base, trust_remote_code)
         verdict = check(folder, reference, make_cases)
         if text:
-            verdict.text = score_text(Model(folder), reference, Path(text), max_tokens)
+            verdict.text = score_text(Model(folder), reference, Path(text), max_tokens or _SCORED_TOKENS)
         if stock and manifest.device:
             verdict.stock = check_stock_runner(folder, manifest)
         if report:
@@ -65,20 +81,35 @@ def verify(
     return verdict
 
 
-def _reference(folder: Path, manifest: Manifest, model: Any, trust_remote_code: bool) -> Any:
+def _reference(folder: Path, manifest: Manifest, model: Any, base: Any, trust_remote_code: bool) -> Any:
     source = manifest.source
-    if model is not None and not isinstance(model, str | Path):
-        return from_loaded(model, (), torch.float32).model
-    if model is None and source.revision is None:
-        # A bundle records no path. Its folder may be here, or beside the bundle.
-        places = [root / Path(source.model).name for root in (Path(), folder.parent)]
-        model = next((place for place in places if place.is_dir() and place.resolve() != folder.resolve()), None)
-        if model is None:
-            raise UsageError(
-                f"This bundle was exported from a local model named {source.model}.",
-                "Say where it is, with --model FOLDER.",
-            )
-    name = str(model or source.model)
-    return open_checkpoint(
-        name, source.revision if name == source.model else None, torch.float32, trust_remote_code
-    ).model
+    if not isinstance(model, str | os.PathLike | None):
+        if base:
+            raise UsageError("`base` has no effect: the model is loaded already.", "Leave it out.")
+        return reference_of_loaded(unwrapped(model))
+    name = os.fspath(model) if model else _whereabouts(folder, source.model, source.revision)
+    if name is None:
+        raise UsageError(
+            f"This bundle was exported from a local model named {source.model}.",
+            "Say where it is, with --model FOLDER.",
+        )
+    given_base = base and os.fspath(base)
+    base = given_base or (source.base and _whereabouts(folder, source.base, source.base_revision))
+    revision = source.revision if name == source.model else None
+    parts = find_parts(name, revision, base, source.base_revision if base == source.base else None, trust_remote_code)
+    if given_base and not parts.adapter:
+        raise UsageError(f"`base` has no effect: {parts.named.name} is not an adapter.", "Leave it out.")
+    if source.base and parts.base and not base and parts.base.name != source.base:
+        raise UsageError(
+            f"This bundle's adapter was merged into a local model named {source.base}.",
+            "Say where it is, with --base FOLDER.",
+        )
+    return load_reference(parts, manifest.vocab_size)
+
+
+def _whereabouts(bundle: Path, name: str, revision: str | None) -> str | None:
+    """A bundle records no path. A checkpoint that isn't the hub's may be here, or beside the bundle."""
+    if revision:
+        return name
+    places = [root / Path(name).name for root in (Path(), bundle.parent)]
+    return next((str(place) for place in places if place.is_dir() and place.resolve() != bundle.resolve()), None)

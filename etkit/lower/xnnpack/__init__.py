@@ -13,6 +13,7 @@ from etkit.graph.ir import Graph
 from etkit.lower.xnnpack.lowering import Lowering
 from etkit.lower.xnnpack.operators import lower_node
 from etkit.lower.xnnpack.plan import constant_plan, execution_plan
+from etkit.lower.xnnpack.probe import Written
 from etkit.progress import Advance
 from etkit.pte.file import Writer
 from etkit.quantize.plan import Plan, matrix_size
@@ -24,14 +25,15 @@ def write(
     constants: Mapping[str, Sequence[int | bool | str]],
     quantization: Plan,
     advance: Advance,
-) -> None:
+) -> Written:
     """Write `graphs` as the methods of one file, with a constant method for each of `constants`."""
     with Writer(path) as writer, torch.inference_mode():
-        plans = []
+        plans, methods = [], {}
         for name, graph in graphs.items():
-            lowering = Lowering(graph, writer, quantization)
+            lowering = methods[name] = Lowering(graph, writer, quantization)
             for node in graph.nodes:
                 lower_node(lowering, node)
                 advance(matrix_size(node))
-            plans.append(execution_plan(name, lowering.method, lowering.value(graph.output)))
-        writer.finish([*plans, *(constant_plan(name, results) for name, results in constants.items())])
+            plans.append(execution_plan(name, lowering.method, [lowering.output], writer.delegate))
+        plans += [constant_plan(name, results) for name, results in constants.items()]
+        return Written(writer.finish(plans), methods)

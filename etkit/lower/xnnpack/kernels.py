@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from etkit.errors import UnsupportedError
+from etkit.errors import NEEDS_FAMILY, UnsupportedError
 from etkit.graph import dims
 from etkit.graph.ir import Node, mapped
 from etkit.lower.xnnpack.lowering import Lowering
@@ -16,10 +16,8 @@ from etkit.pte.schema import portable_kernels
 def call(lowering: Lowering, node: Node) -> Value:
     kernel = _out_variant(node.op)
     if kernel is None:
-        raise UnsupportedError(
-            f"Can't export {node.module or 'the model'}: ExecuTorch's stock runtime has no kernel for {node.op}.",
-            "This architecture needs a family of its own: see docs/adding-a-model.md.",
-        )
+        cause = f"ExecuTorch's stock runtime has no kernel for {node.op}"
+        raise UnsupportedError(f"Can't export {node.module or 'the model'}: {cause}.", NEEDS_FAMILY)
     given = (
         dict(zip((parameter.name for parameter in node.op._schema.arguments), node.args, strict=False)) | node.kwargs
     )

@@ -27,6 +27,9 @@ class Lowering:
         for node in graph.nodes:
             for source in node.inputs():
                 self.users[source].append(node)
+        # The steps that round, for a probe: a product's input and output, and what goes into a float16 cache.
+        self.rounded: dict[Node, tuple[Value, ...]] = {}
+        self._output = graph.output
         self._shared: dict[Any, Any] = {}
         self.method.inputs = list(self.values.values())
         first = self.method.inputs[0]
@@ -34,6 +37,10 @@ class Lowering:
             self.method.symbols[LENGTH] = self.method.scalar_kernel(
                 "aten::sym_size.int", first, first.shape.index(LENGTH)
             )
+
+    @property
+    def output(self) -> Value:
+        return self.value(self._output)
 
     def value(self, node: Node) -> Value:
         if node not in self.values:
@@ -46,8 +53,9 @@ class Lowering:
             self._shared[key] = make()
         return self._shared[key]
 
-    def state(self, state: State, dtype: torch.dtype | None = None) -> Value:
-        return self.once(state, lambda: Value(state.shape, dtype or state.dtype, persistent=True))
+    def state(self, state: State) -> Value:
+        dtype = torch.float16 if state in self.quantization.half_caches else state.dtype
+        return self.once(state, lambda: Value(state.shape, dtype, persistent=True))
 
     def start(self, position: Node) -> sympy.Symbol:
         """START, read from the positions when it is first needed."""

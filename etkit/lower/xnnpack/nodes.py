@@ -93,13 +93,14 @@ def _packed(method: Method, weight: Tensor | Quantized, shape: Shape) -> Value:
         return Value(shape, torch.float32, packed={"datatype": "fp32", "data": method.writer.named(weight)})
     group = weight.scheme.group
     options = {"scale": [], "channel_dim": 0, "num_scales": weight.scales.numel()}
+    scales = method.writer.named(weight.scales)
     packed = {
         "datatype": "qbint4" if group else f"qcint{weight.scheme.bits}",
         "quantization": ("PerChannelGroupQuant", options | {"group_size": group})
         if group
         else ("PerChannelQuant", options),
-        "data": method.writer.named(weight.data),
-        "scales": method.writer.named(weight.scales),
+        "data": method.writer.named(weight.data, packed_with=f"{weight.scheme} {scales[0]}"),
+        "scales": scales,
     }
     return Value(shape, torch.int8, packed=packed)
 

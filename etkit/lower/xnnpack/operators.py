@@ -15,6 +15,7 @@ from etkit.lower.xnnpack import attention, kernels, matrices, nodes, states
 from etkit.lower.xnnpack.lowering import Lowering
 from etkit.lower.xnnpack.method import Method, Value
 from etkit.lower.xnnpack.nodes import binary, unary
+from etkit.quantize.schemes import FLOAT
 
 aten: Any = torch.ops.aten
 Rule = Callable[..., Value | None]
@@ -48,16 +49,20 @@ _BINARY = {
 
 
 def lower_node(lowering: Lowering, node: Node) -> None:
-    if node in lowering.values:  # computed along with an earlier node
-        return
+    if node not in lowering.values:  # or it was computed along with an earlier node
+        lowering.values[node] = _by_rule(lowering, node) or kernels.call(lowering, node)
+    if node.op == aten.linear.default and lowering.quantization.scheme(node) != FLOAT:
+        lowering.rounded[node] = lowering.value(node.args[0]), lowering.value(node)
+
+
+def _by_rule(lowering: Lowering, node: Node) -> Value | None:
     rule = _RULES.get(node.op)
     tensors = [node, *(source for source in node.inputs() if source.shape or not source.fixed)]
     if rule is None and all(
         tensor.dtype == torch.float32 and 0 < len(tensor.shape) <= nodes.MAX_RANK for tensor in tensors
     ):
         rule = _FLOAT_RULES.get(node.op)
-    value = rule and rule(lowering, node, *node.args, **node.kwargs)
-    lowering.values[node] = value or kernels.call(lowering, node)
+    return rule(lowering, node, *node.args, **node.kwargs) if rule else None
 
 
 def _float_rule(*operators: Any) -> Callable[[Rule], Rule]:
@@ -89,7 +94,9 @@ def _binary(lowering: Lowering, node: Node, left: Any, right: Any, alpha: float 
 
 
 @_float_rule(aten.relu.default, aten.clamp.default)
-def _clamp(lowering: Lowering, node: Node, x: Node, low: float | None = None, high: float | None = None) -> Value:
+def _clamp(lowering: Lowering, node: Node, x: Node, low: Any = None, high: Any = None) -> Value | None:
+    if dims.is_dynamic(low) or dims.is_dynamic(high):
+        return None
     value = lowering.value(x)
     for kind, limit in (("Maximum", 0 if node.op == aten.relu.default else low), ("Minimum", high)):
         value = value if limit is None else binary(lowering.method, kind, value, limit)
@@ -138,7 +145,8 @@ def _reduce(
     if axes not in ((-1,), (len(x.shape) - 1,)) or dims.is_dynamic(x.shape[-1]):
         return None
     [user, *others] = lowering.users[node] or [node]
-    epsilon = user.args[1] if not others and user.op == aten.add.Tensor and isinstance(user.args[1], float) else None
+    adds_a_number = user.op == aten.add.Tensor and isinstance(user.args[1], float) and not user.kwargs
+    epsilon = user.args[1] if adds_a_number and not others else None
     factor = 1 / x.shape[-1] if node.op == aten.mean.dim else 1.0
     value = nodes.reshape(lowering.method, _row_sum(lowering.method, lowering.value(x), factor, epsilon), node.shape)
     if epsilon is not None:

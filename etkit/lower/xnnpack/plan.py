@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +14,11 @@ from etkit.lower.xnnpack.method import Delegate, Jump, Kernel, Method, OptionalT
 from etkit.pte.schema import SCALAR_TYPES, XNNPACK_BACKEND, Json
 
 
-def execution_plan(name: str, method: Method, output: Value) -> Json:
+def execution_plan(name: str, method: Method, results: Sequence[Value], store: Callable[[bytes], int]) -> Json:
+    """`store` puts a delegate's graph into the file, and returns the index of its segment."""
     method.flush()
-    arguments = _step_tensors(method, output)
-    lifetimes = _lifetimes(method, arguments, output)
+    arguments = _step_tensors(method, results)
+    lifetimes = _lifetimes(method, arguments, results)
     # States get an arena of their own: some hosts, such as executorch.runtime, let a file's methods share each arena.
     arenas = [
         memory.place({v: life for v, life in lifetimes.items() if v.persistent == kept}) for kept in (False, True)
@@ -38,8 +39,8 @@ def execution_plan(name: str, method: Method, output: Value) -> Json:
             kind = "JumpFalseCall"
             call = {"cond_value_index": table.index(step.condition), "destination_instruction": step.target}
         instructions.append({"instr_args_type": kind, "instr_args": call})
-    segments = [method.writer.delegate(blob) for blob in delegate.serialize([*map(json.loads, graphs)])]
-    plan = _plan(name, table, [*map(table.index, method.inputs)], [table.index(output)], instructions)
+    segments = [store(blob) for blob in delegate.serialize([*map(json.loads, graphs)])]
+    plan = _plan(name, table, [*map(table.index, method.inputs)], [*map(table.index, results)], instructions)
     return plan | {
         "operators": [dict(zip(("name", "overload"), (*name.split("."), ""), strict=False)) for name in operators],
         "delegates": [
@@ -70,10 +71,10 @@ def _plan(name: str, table: "_ValueTable", inputs: list[int], outputs: list[int]
     }
 
 
-def _step_tensors(method: Method, output: Value) -> list[tuple[list[Value], list[Value]]]:
+def _step_tensors(method: Method, results: Sequence[Value]) -> list[tuple[list[Value], list[Value]]]:
     """For each step: the tensors that it is given, and for a delegate those that it has to hand out."""
     arguments = []
-    wanted = {output.root}
+    wanted = {result.root for result in results}
     for step in reversed(method.steps):
         inputs, outputs = [], []
         if isinstance(step, Delegate):
@@ -101,10 +102,10 @@ def _live_nodes(nodes: Sequence[XnnNode], wanted: set[Value]) -> list[XnnNode]:
 
 
 def _lifetimes(
-    method: Method, arguments: Sequence[tuple[list[Value], list[Value]]], output: Value
+    method: Method, arguments: Sequence[tuple[list[Value], list[Value]]], results: Sequence[Value]
 ) -> dict[Value, memory.Lifetime]:
     lifetimes: dict[Value, memory.Lifetime] = {}
-    steps = [method.inputs, *([*inputs, *outputs] for inputs, outputs in arguments), [output]]
+    steps = [method.inputs, *([*inputs, *outputs] for inputs, outputs in arguments), results]
     for step, values in enumerate(steps):
         for root in (value.root for value in values if not value.root.constant):
             if root not in lifetimes:

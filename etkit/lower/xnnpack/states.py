@@ -11,15 +11,19 @@ from etkit.lower.xnnpack.method import Value
 def store(lowering: Lowering, node: Node, state: State, new: Node, position: Node, slot: Node) -> Value:
     """A head's slots lie together, so that attention can read the filled ones where they are."""
     method, start = lowering.method, lowering.start(position)
-    cache = lowering.state(state, lowering.quantization.cache_dtype)
+    cache = lowering.state(state)
+
+    def converted(write: Node) -> Value:
+        source, dtype = lowering.value(write.args[1]), lowering.state(write.args[0]).dtype
+        return lowering.once(("converted", write), lambda: nodes.convert(method, source, dtype))
+
     # Keys and values are both converted before the first write closes the delegate.
-    pair = [source.args[1] for source in lowering.users[node][0].args[1:3]]
-    halves = lowering.once(
-        ("halves", *pair), lambda: [nodes.convert(method, lowering.value(x), cache.dtype) for x in pair]
-    )
+    pair = {write: converted(write) for write in lowering.users[node][0].args[1:3]}
+    if cache.dtype != state.dtype:
+        lowering.rounded[node] = (pair[node],)
     _, heads, slots, size = state.shape
     length = new.shape[2]
-    args = method.view(halves[pair.index(new)], (heads, length, 1, size)), method.view(cache, (heads, slots, 1, size))
+    args = method.view(pair[node], (heads, length, 1, size)), method.view(cache, (heads, slots, 1, size))
     unused = Value((1,), cache.dtype)
     if state.kind == "ring":
         repeat = lambda: method.kernel(  # noqa: E731

@@ -1,0 +1,90 @@
+"""Match a checkpoint's tensors to its model's, and say what is wrong where they don't match."""
+
+import collections
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, rename_source_key
+
+from etkit.checkpoint.parts import already_quantized
+from etkit.checkpoint.weights import Reader
+from etkit.errors import EtkitError
+
+_SAME_RUN = "config.json and the weights have to come from the same model."
+
+
+def matched(model: Any, stored: Mapping[str, Reader], checkpoint: str) -> dict[str, Reader] | None:
+    """A reader for each of the model's tensors; None if transformers has to put some together from several."""
+    transforms = get_model_conversion_mapping(model)
+    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+    renamings = [transform for transform in transforms if transform not in converters]
+    tensors = model.state_dict(keep_vars=True)
+    readers, strays = {}, []
+    for key, reader in stored.items():
+        name, is_converted = rename_source_key(key, renamings, converters, model.base_model_prefix, tensors)
+        if name not in tensors and key in tensors:
+            name, is_converted = key, None
+        if name not in tensors:
+            strays.append(name)
+        elif is_converted:
+            return None
+        else:
+            _check_fit(key, reader(), tensors[name], checkpoint)
+            readers[name] = reader
+    _tie(readers, tensors)
+    refuse_leftovers(model, tensors.keys() - readers.keys(), strays, checkpoint)
+    return readers
+
+
+def _check_fit(key: str, found: Tensor, wanted: Tensor, checkpoint: str) -> None:
+    if wanted.is_floating_point() and not is_plain_float(found):
+        raise already_quantized(checkpoint)
+    if found.shape != wanted.shape:
+        raise EtkitError(
+            f"{key} of {checkpoint} has the shape {list(found.shape)}, and its config asks for {list(wanted.shape)}.",
+            _SAME_RUN,
+        )
+
+
+def is_plain_float(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_floating_point() and tensor.itemsize > 1
+
+
+def _tie(readers: dict[str, Reader], tensors: Mapping[str, Tensor]) -> None:
+    """Weights that the config ties are one tensor, unless the files hold different values for them."""
+    groups = collections.defaultdict(list)
+    for name, tensor in tensors.items():
+        groups[id(tensor)].append(name)
+    for names in groups.values():
+        present = [readers[name] for name in names if name in readers]
+        for name in names if present else ():
+            own = readers.get(name, present[0])
+            if own is present[0] or torch.equal(own(), present[0]()):
+                readers[name] = present[0]
+
+
+def refuse_leftovers(model: Any, missing: Iterable[str], strays: Iterable[str], checkpoint: str) -> None:
+    """A weight that the files lack would stay random. One in a layer that the model lacks would be dropped."""
+    layers = tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, torch.nn.ModuleList))
+    harmless = [r"_fake_quantizer\.", *(model._keys_to_ignore_on_load_unexpected or ())]
+    unread = sorted(
+        name
+        for name in strays
+        if name.endswith((".weight", ".bias")) and not any(re.search(pattern, name) for pattern in harmless)
+    )
+    lacking = min(missing, default=None)
+    if lacking and any(".lora_" in name for name in unread):
+        raise EtkitError(
+            f"{checkpoint} holds an adapter's layers among its weights, such as {unread[0]}.",
+            "Save the adapter with PEFT's `save_pretrained`, and export that folder.",
+        )
+    if lacking:
+        instead = f", and has {unread[0]}, which matches nothing" if unread else ""
+        raise EtkitError(f"{checkpoint} lacks the weight {lacking}{instead}.", f"Save the whole model. {_SAME_RUN}")
+    for name in unread:
+        if name.startswith(layers):
+            raise EtkitError(f"{checkpoint} has the weight {name}, for which its config has no place.", _SAME_RUN)

@@ -1,0 +1,53 @@
+"""A checkpoint's tokenizer, or for a model with an encoder its processor."""
+
+import copy
+from typing import Any
+
+from transformers import AutoProcessor, AutoTokenizer, PreTrainedTokenizerBase, ProcessorMixin
+
+from etkit import families
+from etkit.checkpoint.parts import Parts
+from etkit.checkpoint.source import Source
+from etkit.errors import EtkitError, UsageError, first_line, require_type
+
+_SAVE_IT = "Save the model's tokenizer or processor into the same folder."
+
+
+def given_processor(processor: Any, config: Any) -> Any:
+    """A copy of what the caller passed."""
+    if families.find(config.model_type).modality:
+        require_type("processor", processor, ProcessorMixin, "the model's AutoProcessor, since it has an encoder")
+    elif isinstance(processor, ProcessorMixin):
+        processor = processor.tokenizer
+    else:
+        require_type("processor", processor, PreTrainedTokenizerBase, "the model's tokenizer")
+    return copy.deepcopy(processor)
+
+
+def read_processor(parts: Parts, config: Any) -> Any:
+    """What an adapter's folder has takes the place of its base's: all of it, its tokenizer, or only its template."""
+
+    def load(loader: Any, source: Source) -> Any:
+        if not source.has_tokenizer():
+            raise UsageError(f"{source.name} has no tokenizer.", _SAVE_IT)
+        try:
+            return loader.from_pretrained(source.folder, config=config, trust_remote_code=parts.trust_remote_code)
+        except Exception as error:  # the tokenizers library raises plain Exceptions
+            remedy = "Install that package." if isinstance(error, ImportError) else _SAVE_IT
+            cause = f"Can't load the tokenizer or processor of {source.name}: {first_line(error)}."
+            raise EtkitError(cause, remedy) from error
+
+    named, has_encoder = parts.named, bool(families.find(config.model_type).modality)
+    loader = AutoProcessor if has_encoder else AutoTokenizer
+    if parts.base is None or (named.has_tokenizer() and (not has_encoder or named.files(["*processor_config.json"]))):
+        return load(loader, named)
+    processor = load(loader, parts.base)
+    template = named.folder / "chat_template.jinja"
+    if named.has_tokenizer():
+        before, processor.tokenizer = processor.tokenizer, load(AutoTokenizer, named)
+        # A tokenizer may carry a template for text alone. Only one that was changed in training counts.
+        if processor.tokenizer.chat_template not in (None, before.chat_template):
+            processor.chat_template = processor.tokenizer.chat_template
+    elif template.is_file():
+        processor.chat_template = template.read_text(encoding="utf-8-sig")
+    return processor

@@ -1,0 +1,34 @@
+"""Find what several nodes compute together."""
+
+from typing import Any
+
+import torch
+
+from etkit.graph.ir import Node
+
+aten: Any = torch.ops.aten
+
+
+def rms_normalized(node: Node) -> Node | None:
+    """x, if `node` is x over the root of its rows' mean square, before any weight."""
+    if node.op != aten.mul.Tensor or not all(isinstance(arg, Node) for arg in node.args):
+        return None
+    for x, factor in (node.args, node.args[::-1]):
+        is_inverse_root = factor.op == aten.rsqrt.default or (
+            factor.op == aten.pow.Tensor_Scalar and factor.args[1] == -0.5
+        )
+        if is_inverse_root and _is_mean_square(_without_epsilon(factor.args[0]), x):
+            return x
+    return None
+
+
+def _without_epsilon(node: Node) -> Node:
+    is_sum = node.op == aten.add.Tensor and isinstance(node.args[1], float) and node.args[1] >= 0 and not node.kwargs
+    return node.args[0] if is_sum else node
+
+
+def _is_mean_square(node: Node, x: Node) -> bool:
+    if node.op != aten.mean.dim or node.shape != (*x.shape[:-1], 1):
+        return False
+    square = node.args[0]
+    return (square.op, square.args) in ((aten.pow.Tensor_Scalar, (x, 2)), (aten.mul.Tensor, (x, x)))

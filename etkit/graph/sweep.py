@@ -1,0 +1,96 @@
+"""Run many calls of a graph together, a node at a time, so that each weight is read once."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from etkit.graph import ops
+from etkit.graph.evaluate import Call, fold, row_blocks, unread
+from etkit.graph.ir import Graph, Node, State
+
+aten: Any = torch.ops.aten
+
+Inputs = Sequence[Tensor]  # of one call
+Compute = Callable[[Node, Sequence[Call]], None]
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right.T`, through oneDNN where torch has it: on AMD processors that is twice as fast."""
+    if not torch.backends.mkldnn.is_available() or not left.numel():
+        return left @ right.T
+    return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right.contiguous(), None, "none", [], "")
+
+
+def rows_of(calls: Sequence[Call], node: Node) -> Tensor:
+    """A node's values in all calls, as one matrix."""
+    return torch.cat([call.values[node].reshape(-1, node.shape[-1]) for call in calls])
+
+
+def linear(node: Node, rows: Tensor, matrix: Iterable[Tensor]) -> Tensor:
+    """A linear node's result for `rows`, with the given blocks of rows in its matrix's place."""
+    parts = [product(rows, block) for block in matrix]
+    result = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+    bias = (*node.args, None)[2]
+    return result.add_(fold(bias)) if bias else result
+
+
+def compute_linear(node: Node, calls: Sequence[Call], matrix: Iterable[Tensor]) -> None:
+    result = linear(node, rows_of(calls, node.args[0]), matrix)
+    shapes = [call.values[node.args[0]].shape[:-1] for call in calls]
+    for call, shape, part in zip(calls, shapes, result.split([shape.numel() for shape in shapes]), strict=True):
+        call.values[node] = part.reshape(*shape, -1)
+
+
+def compute(node: Node, calls: Sequence[Call]) -> None:
+    """One node for every call, as the graph defines it."""
+    is_layer = node.op == aten.linear.default and all(arg.fixed for arg in node.inputs()[1:])
+    if is_layer and not node.args[0].fixed and node.dtype == torch.float32:
+        compute_linear(node, calls, row_blocks(node.args[1]))
+        return
+    read = unread if node.op == aten.embedding.default else fold
+    fixed = {source: read(source) for source in node.inputs() if source.fixed}
+    for call in calls:
+        call.compute(node, fixed.__getitem__)
+
+
+@torch.inference_mode()
+def sweep(graph: Graph, sequences: Sequence[Sequence[Inputs]], compute: Compute = compute) -> list[Tensor]:
+    """The result of every call. The calls of a sequence follow each other from position 0, and share their states."""
+    memories: list[dict[State, Tensor]] = [{} for _ in sequences]
+    calls = [Call(graph, inputs, memory) for own, memory in zip(sequences, memories, strict=True) for inputs in own]
+    last_uses = graph.last_uses()
+    for run in _runs(graph):
+        if run[0].op is ops.store:
+            for own, memory in zip(sequences, memories, strict=True):
+                memory[run[0].args[0]] = _empty_cache(run[0].args[0], sum(len(inputs[1]) for inputs in own))
+        for group in [calls] if len(run) == 1 else [[call] for call in calls]:
+            for node in run:
+                compute(node, group)
+                for call in group:
+                    call.release(last_uses[node])
+        for memory in memories:
+            memory.clear()
+    return [call.values[graph.output] for call in calls]
+
+
+def _empty_cache(state: State, positions: int) -> Tensor:
+    """Only as many slots as will be written: the context may be far longer."""
+    batch, heads, slots, size = state.shape
+    return torch.zeros(batch, heads, min(slots, positions), size, dtype=state.dtype)
+
+
+def _runs(graph: Graph) -> Iterator[list[Node]]:
+    """Single nodes; and those from a state's recall to its keep, which one call has to finish before the next."""
+    run: list[Node] = []
+    recalled = set()
+    for node in graph.nodes:
+        run.append(node)
+        if node.op is ops.recall:
+            recalled.add(node.args[0])
+        elif node.op is ops.keep:
+            recalled.discard(node.args[0])
+        if not recalled:
+            yield run
+            run = []
