@@ -1,6 +1,7 @@
 """The errors that users are meant to read: one line for the cause, one for the remedy."""
 
 import difflib
+import textwrap
 from collections.abc import Iterable
 from typing import Any
 
@@ -53,4 +54,4 @@ def suggest(name: str, known: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """The gist of a library's exception, short enough to quote."""
     lines = str(error).strip().splitlines()
-    return lines[0][:200].rstrip(". ") if lines else type(error).__name__
+    return textwrap.shorten(lines[0], 280, placeholder=" …").rstrip(". ") if lines else type(error).__name__

@@ -14,10 +14,10 @@ from etkit import families, progress
 from etkit import recipe as recipes
 from etkit.bundle import assets, device
 from etkit.bundle.manifest import README, Entry, Manifest, Source
-from etkit.bundle.pieces import stop_tokens
+from etkit.bundle.pieces import NO_PIECES, stops
 from etkit.bundle.readme import write_readme
 from etkit.bundle.staging import staged
-from etkit.checkpoint.diagnosis import checkpoint_blamed_first, refuse_unknown_tokens
+from etkit.checkpoint.diagnosis import checkpoint_blamed_first, refuse_unusable_prompts
 from etkit.checkpoint.model import Checkpoint, from_loaded, open_checkpoint
 from etkit.checkpoint.parts import Parts, find_parts, unwrapped
 from etkit.checkpoint.source import require_space
@@ -83,7 +83,7 @@ def export(
         )
     target = Path(output or _default_output(recipe if model is None else None, chosen)).expanduser()
     try:
-        with quiet(), no_hub_bars(), staged(target, force) as (folder, scratch):
+        with quiet(), no_hub_bars(), torch.random.fork_rng([]), staged(target, force) as (folder, scratch):
             original = _Original(_source(chosen, loaded, trust_remote_code), processor)
             build = _build(original.to_trace(getattr(torch, chosen.dtype)), chosen, folder, scratch)
             manifest = build.manifest
@@ -142,7 +142,7 @@ def _build(checkpoint: Checkpoint, recipe: Recipe, folder: Path, scratch: Path) 
     require_space(folder, _disk_needed(checkpoint.model, recipe), _MORE_DISK)
     family, methods = _trace(checkpoint, recipe)
     prompter = Prompter(checkpoint.processor, methods.media, methods.limits.context)
-    refuse_unknown_tokens(checkpoint, prompter)
+    refuse_unusable_prompts(checkpoint, prompter)
     quantization = Quantization(family, methods, prompter, scratch)
     quantization.calibrate()
     plan, written = quantization.plan, []
@@ -154,6 +154,8 @@ def _build(checkpoint: Checkpoint, recipe: Recipe, folder: Path, scratch: Path) 
     else:
         written = _write_pte(folder, manifest, methods, plan, checkpoint.tokenizer)
         manifest.device = device.describe(folder, manifest, prompter, methods)
+        if "first" not in manifest.device.prompt["turns"]:
+            progress.notice(NO_PIECES)
     manifest.files = {
         path.relative_to(folder).as_posix(): Entry.of(path) for path in sorted(folder.rglob("*")) if path.is_file()
     }
@@ -175,6 +177,7 @@ def _describe(
     apart = {*methods.encoder} if recipe.split or is_pt2 else set()
     if is_pt2:
         apart.add("token_embedding")
+    stop_tokens, stop_texts = stops(checkpoint.model.generation_config, prompter)
     without_paths = {
         "model": checkpoint.name,
         "revision": checkpoint.revision,
@@ -197,7 +200,8 @@ def _describe(
         preprocessor="preprocessor.pte" if methods.preprocessor and not is_pt2 else None,
         processor_class=processor_class,
         vocab_size=config.get_text_config().vocab_size,
-        stop_tokens=stop_tokens(checkpoint.model.generation_config.eos_token_id, prompter),
+        stop_tokens=stop_tokens,
+        stop_texts=stop_texts,
         limits=methods.limits,
         media=methods.media,
         weights={} if is_pt2 else plan.bytes_by_scheme(),

@@ -114,8 +114,8 @@ def main(description: str | None, start: Callable[[Bundle], tuple[Generate, Call
         end = next((index for index, token in enumerate(tokens) if token in stops), len(tokens))
         carried = "" if end < len(tokens) else join(tokens[-1:])
         fed = [segment if isinstance(segment, str) else list(segment.shape) for segment in segments]
-        print(
-            json.dumps({"text": join(tokens[:end]), "stopped": end < len(tokens), "segments": fed}),
-            file=results,
-            flush=True,
-        )
+        text = generated = join(tokens[:end])
+        for ending in bundle.facts.get("stop_texts", []):
+            text = text.partition(ending)[0]
+        reply = {"text": text, "stopped": end < len(tokens) or text != generated, "generated": generated}
+        print(json.dumps(reply | {"segments": fed}), file=results, flush=True)

@@ -34,6 +34,7 @@ CONFIGS = {
     ),
     "bias": lambda: LoraConfig(target_modules=ATTENTION, lora_bias=True),
     "pissa": lambda: LoraConfig(target_modules=ATTENTION, init_lora_weights="pissa"),
+    "replicated": lambda: LoraConfig(target_modules=ATTENTION, layer_replication=[(0, 2), (1, 3)]),
     "ia3": lambda: peft.IA3Config(target_modules=["v_proj", "down_proj"], feedforward_modules=["down_proj"]),
     "loha": lambda: peft.LoHaConfig(target_modules=ATTENTION),
     "vera": lambda: peft.VeraConfig(target_modules=ATTENTION, r=8),
@@ -111,6 +112,15 @@ def test_a_table_resized_to_a_round_number(kind, base, tmp_path):
     adapted.save_pretrained(tmp_path / "lora"), tokenizer.save_pretrained(tmp_path / "lora")
     prompt = tokenizer("One <new8> two <new5>", return_tensors="pt")
     assert_same_generation(exported(tmp_path / "lora", tmp_path), adapted, prompt, steps=6)
+
+
+def test_a_larger_table_without_its_tokenizer_is_pointed_out(base, tmp_path):
+    base.resize_token_embeddings(768)
+    trained(base, CONFIGS["head"]()).save_pretrained(tmp_path / "lora")
+    state = torch.get_rng_state()
+    with pytest.warns(UserWarning, match="has no tokenizer"):
+        exported(tmp_path / "lora", tmp_path)
+    assert torch.equal(torch.get_rng_state(), state)  # an export from a training callback leaves the run as it was
 
 
 def test_added_rows_that_were_not_saved_are_refused(base, tmp_path):

@@ -278,6 +278,20 @@ def test_a_tokenizer_of_another_model(standin, tmp_path):
         exported(standin("qwen3"), tmp_path, processor=tokenizer)
 
 
+@pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer_config.json", "generation_config.json"])
+def test_a_damaged_small_file_is_named(name, standin, tmp_path):
+    file = shutil.copytree(standin("qwen3"), tmp_path / "m") / name
+    file.write_bytes(file.read_bytes()[:30])
+    cli("export", "--model", tmp_path / "m", "-o", tmp_path / "b").assert_error(1, name)
+
+
+def test_a_training_loops_own_file(standin, tmp_path):
+    file = shutil.copytree(standin("qwen3"), tmp_path / "m") / "model.safetensors"
+    torch.save({"model_state_dict": load_file(file), "epoch": 1}, file.with_name("pytorch_model.bin"))
+    file.unlink()
+    cli("export", "--model", tmp_path / "m", "-o", tmp_path / "b").assert_error(1, "top level", "save_pretrained")
+
+
 def test_a_damaged_checkpoint(standin, tmp_path):
     weights = shutil.copytree(standin("qwen3"), tmp_path / "m") / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])

@@ -162,6 +162,8 @@ def test_integer_samples_span_their_type(dtype, half, middle):
 def test_samples_and_pixels_of_no_known_range_are_refused():
     with pytest.raises(etkit.UsageError, match="int64"):
         read_audio(np.array([1, -300, 20]), 16000, 30)
+    with pytest.raises(etkit.UsageError, match="reach 9000"):
+        read_audio(np.array([1.0, -9000.0]), 16000, 30)
     with pytest.raises(etkit.UsageError, match="from -1000 to 10"):
         read_image(Image.fromarray(np.array([[-1000, 10]], np.float32)))
 

@@ -95,6 +95,17 @@ def test_a_reply_keeps_its_markers_and_stops_at_the_templates_end_of_turn(standi
     assert model.tokenizer.decode(model.generate(torch.tensor([tokenizer.encode("\n")]))[0]).endswith("y<eos>")
 
 
+def test_a_turn_that_ends_in_plain_words(standin, tmp_path):
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = tokenizer.chat_template.replace("<eos>", "#%")
+    folder = scripted(standin, tmp_path, tokenizer, ["x", "#", "%", "y", "<eos>"])
+    pieces = []
+    reply = etkit.load(folder).chat().send("Hi", on_text=pieces.append)
+    [turn] = run_app("stock_text", folder, "--say", "Hi")
+    assert reply.text == "".join(pieces) == turn["text"] == "x" and len(reply.token_ids) == 3
+    assert '"#%"' in (folder / "README.md").read_text()
+
+
 def dated(standin, tmp_path, expression):
     tokenizer = make_tokenizer()
     tokenizer.chat_template = "Today is {{ " + expression + " }}." + tokenizer.chat_template
@@ -113,5 +124,7 @@ def test_an_app_fills_in_the_date(standin, tmp_path):
 
 
 def test_a_template_that_computes_with_the_date_has_no_fixed_pieces(standin, tmp_path):
-    prompt = etkit.load(dated(standin, tmp_path, "strftime_now('%Y') | int - 1")).manifest.device.prompt
-    assert "Today is" not in json.dumps(prompt)
+    with pytest.warns(UserWarning, match="no fixed pieces"):
+        folder = dated(standin, tmp_path, "strftime_now('%Y') | int - 1")
+    assert "Today is" not in (folder / "etkit.json").read_text()
+    assert etkit.verify(folder, standin("llama3"), prompts="Hi", steps=2).stock["skipped"]

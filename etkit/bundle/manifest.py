@@ -115,6 +115,7 @@ class Manifest(BaseModel):
     processor_class: str
     vocab_size: PositiveInt
     stop_tokens: dict[int, str]
+    stop_texts: list[str] = []  # for a template that ends a turn in plain words
     limits: Limits
     media: Media | None = None
     weights: dict[str, int] = {}  # bytes, by scheme

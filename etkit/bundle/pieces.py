@@ -8,9 +8,13 @@ from typing import Any
 
 from etkit import dates, synthetic
 from etkit.errors import UsageError
-from etkit.runtime.prompts import Message, Prompter
+from etkit.runtime.prompts import Message, Prompter, as_list
 
 _SYSTEM, _EARLIER, _REPLY, _TEXT, _UNIT = "Systemword", "Earlierword", "Replyword", "Textword", "\0"
+NO_PIECES = (
+    "The chat template has no fixed pieces, as it computes with the date or changes the user's text. "
+    "An app has to render chat_template.jinja itself."
+)
 Examples = list[tuple[str, list[int]]]  # text, and the ids that transformers has for it
 
 
@@ -51,29 +55,33 @@ def prompt_pieces(prompter: Prompter) -> tuple[dict[str, Any], Examples]:
     return {"turns": forms, "special_tokens": names, "history_is_rewritten": is_rewritten, "dates": markers}, examples
 
 
-def stop_tokens(configured: int | list[int] | None, prompter: Prompter) -> dict[int, str]:
-    """Every token that ends a reply: those of the generation settings, and the template's end of turn."""
-    ids = [configured] if isinstance(configured, int) else list(configured or [])
-    tokenizer = prompter.tokenizer
-    return {
-        token: (tokenizer.convert_ids_to_tokens(token) or "") if token < len(tokenizer) else ""
-        for token in [*ids, *_end_of_turn(prompter)]
-    }
+def stops(settings: Any, prompter: Prompter) -> tuple[dict[int, str], list[str]]:
+    """The tokens and the texts that end a reply: those of the generation settings, and the template's end of turn."""
+    tokenizer, ids, texts = prompter.tokenizer, as_list(settings.eos_token_id), as_list(settings.stop_strings)
+    ending = _end_of_turn(prompter)
+    added = tokenizer.get_added_vocab() if ending else {}
+    if markers := [name for name in added if name.strip() and name in ending]:
+        ids.append(added[min(markers, key=lambda name: (ending.index(name), -len(name)))])
+    elif ending:
+        texts.append(ending)
+    names = {token: (tokenizer.convert_ids_to_tokens(token) or "") if token < len(tokenizer) else "" for token in ids}
+    return names, texts
 
 
-def _end_of_turn(prompter: Prompter) -> list[int]:
-    """The marker that follows a reply. Where the last turn has none, that is the one which starts the next."""
-    added = prompter.tokenizer.get_added_vocab() if hasattr(prompter.tokenizer, "backend_tokenizer") else {}
+def _end_of_turn(prompter: Prompter) -> str:
+    """What follows a reply. Where the last turn has nothing, that is what starts the next."""
+    if not (prompter.has_template and hasattr(prompter.tokenizer, "backend_tokenizer")):
+        return ""  # Mistral's tokenizers end every turn with their EOS
     history = [Message("user", _EARLIER), Message("assistant", _REPLY)]
-    for messages in (history, [*history, Message("user", _TEXT)]) if prompter.has_template and added else ():
+    for messages in (history, [*history, Message("user", _TEXT)]):
         try:
             ids = prompter.chat(messages, reply=False)["input_ids"][0]
         except UsageError:
             continue
-        after = prompter.tokenizer.decode(ids, clean_up_tokenization_spaces=False).partition(_REPLY)[2].lstrip()
-        if markers := [name for name in added if name.strip() and after.startswith(name)]:
-            return [added[max(markers, key=len)]]
-    return []
+        after = prompter.tokenizer.decode(ids, clean_up_tokenization_spaces=False).partition(_REPLY)[2]
+        if ending := after.partition(_TEXT)[0].rstrip():
+            return ending
+    return ""
 
 
 def _for_any_day(prompter: Prompter, messages: list[Message]) -> str | None:

@@ -42,7 +42,9 @@ def add_adapter(model: Any, adapter: Source) -> None:
         raise EtkitError(f"{adapter.name} lacks the tensor {error.args[0]}.", SAVE_AGAIN) from error
     except (ValueError, RuntimeError, TypeError, ImportError) as error:
         detail = first_line(ValueError(str(error).rpartition("\n\t")[2]))  # torch lists each misfit on a line
-        raise EtkitError(f"{adapter.name} doesn't fit its base: {detail}.", _OTHER_BASE) from error
+        raise EtkitError(
+            f"{adapter.name} doesn't fit its base: {detail}.", f"Check its config. {_OTHER_BASE}"
+        ) from error
     # With a resized table, PEFT writes a saved module's weight a second time, under a name that it never reads.
     if strays := [_as_saved(key) for key in report.unexpected_keys if not key.endswith(".modules_to_save.weight")]:
         raise EtkitError(f"The tensor {strays[0]} of {adapter.name} matches nothing in its base.", _OTHER_BASE)

@@ -27,10 +27,16 @@ def checkpoint_blamed_first(checkpoint: Checkpoint) -> Iterator[None]:
         raise
 
 
-def refuse_unknown_tokens(checkpoint: Checkpoint, prompter: Prompter) -> None:
+def refuse_unusable_prompts(checkpoint: Checkpoint, prompter: Prompter) -> None:
     """A tokenizer may have a few more tokens than the table has rows, but no prompt may need them."""
     rows = checkpoint.model.get_input_embeddings().num_embeddings
-    largest = int(prompter.chat([Message("user", "Hello there")])["input_ids"].max())
+    try:
+        largest = int(prompter.chat([Message("user", "Hello there")])["input_ids"].max())
+    except UsageError as error:
+        cause = (
+            f"The chat template of {checkpoint.name} fails on a plain message: {first_line(error.__cause__ or error)}."
+        )
+        raise EtkitError(cause, "Mend chat_template.jinja, or save the tokenizer again.") from error
     if largest >= rows:
         raise UsageError(
             f"The tokenizer's prompts have the token {prompter.tokenizer.convert_ids_to_tokens(largest)!r} "

@@ -17,6 +17,7 @@ from etkit.checkpoint.processors import given_processor, read_processor
 from etkit.checkpoint.source import Source
 from etkit.checkpoint.weights import Reader, attach, file_readers, readers_of
 from etkit.errors import SAVE_AGAIN, EtkitError, UnsupportedError, UsageError, first_line
+from etkit.progress import notice
 
 
 @dataclass
@@ -44,6 +45,7 @@ def open_checkpoint(parts: Parts, processor: Any, dtype: torch.dtype) -> Checkpo
     else:
         attach(model, readers, dtype)
     model.generation_config = _generation_config(parts)
+    rows = model.get_input_embeddings().num_embeddings
     if parts.adapter:
         from etkit.checkpoint import adapters  # PEFT is slow to import
 
@@ -51,7 +53,12 @@ def open_checkpoint(parts: Parts, processor: Any, dtype: torch.dtype) -> Checkpo
         adapters.merge_adapters(model, parts.adapter.name)
     named = parts.named
     licence = named.licence() or parts.whole.licence()
-    return Checkpoint(_ready(model, dtype), processor, named.name, named.revision, licence, parts.base)
+    checkpoint = Checkpoint(_ready(model, dtype), processor, named.name, named.revision, licence, parts.base)
+    if model.get_input_embeddings().num_embeddings > rows >= len(checkpoint.tokenizer) and not named.has_tokenizer():
+        notice(
+            f"{named.name} enlarges the table, and has no tokenizer. If tokens were added, save it beside the adapter."
+        )
+    return checkpoint
 
 
 def from_loaded(model: Any, processor: Any, dtype: torch.dtype) -> Checkpoint:

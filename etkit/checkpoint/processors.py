@@ -33,6 +33,14 @@ def read_processor(parts: Parts, config: Any) -> Any:
         try:
             return loader.from_pretrained(source.folder, config=config, trust_remote_code=parts.trust_remote_code)
         except Exception as error:  # the tokenizers library raises plain Exceptions
+            for name in (
+                "tokenizer.json",
+                "tokenizer_config.json",
+                "processor_config.json",
+                "preprocessor_config.json",
+            ):
+                if source.files([name]):
+                    source.read_json(name)  # names the one that is damaged
             remedy = "Install that package." if isinstance(error, ImportError) else _SAVE_IT
             cause = f"Can't load the tokenizer or processor of {source.name}: {first_line(error)}."
             raise EtkitError(cause, remedy) from error

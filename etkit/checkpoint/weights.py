@@ -17,6 +17,8 @@ from etkit.errors import SAVE_AGAIN, EtkitError, first_line
 
 Reader = Callable[[], Tensor]
 
+_SAVE_PRETRAINED = "Save the model with `save_pretrained`."
+
 
 class LazyWeight(Tensor):
     """A tensor that is read for each operator that uses it, in `dtype`, and then let go."""
@@ -72,8 +74,11 @@ def file_readers(file: Path) -> dict[str, Reader]:
     except (SafetensorError, pickle.UnpicklingError, EOFError, RuntimeError, OSError) as error:
         file.open("rb").close()  # a file that can't be opened says why by itself
         is_pickle = isinstance(error, pickle.UnpicklingError)
-        reason = "it is not a pickle of plain tensors" if is_pickle else first_line(error)
-        raise EtkitError(f"{file} is damaged: {reason}.", SAVE_AGAIN) from error
+        if is_pickle:
+            raise EtkitError(f"{file} is damaged, or holds more than plain tensors.", _SAVE_PRETRAINED) from error
+        raise EtkitError(f"{file} is damaged: {first_line(error)}.", SAVE_AGAIN) from error
+    if not readers:
+        raise EtkitError(f"{file} has no tensors at its top level, as a training loop's own file.", _SAVE_PRETRAINED)
     return {WRAPPERS.sub("", key): reader for key, reader in readers.items()}
 
 

@@ -70,7 +70,8 @@ def _say_verdict(verdict: dict[str, Any]) -> None:
             f"KL {text['kl']:.3g} (99th percentile {text['kl_p99']:.3g}), top-1 {text['top1']:.1%}"
         )
     if (stock := verdict["stock_runner"]) and not stock["problem"]:
-        say(f"runners/{stock['program']} agrees with the Python runner.")
+        agrees = f"runners/{stock['program']} agrees with the Python runner."
+        say(f"The stock runner was not run. {stock['skipped']}" if "skipped" in stock else agrees)
 
 
 def bench(

@@ -33,7 +33,8 @@ class Decoder:
         text = prompt.input_ids[prompt.input_ids != self._media.placeholder_id] if self._media else prompt.input_ids
         if len(outside := text[(text < 0) | (text >= self._vocab_size)]):
             raise UsageError(
-                f"The token id {int(outside[0])} is not in this model's vocabulary.", "Use the bundle's tokenizer."
+                f"The token id {int(outside[0])} is not in this model's vocabulary.",
+                "Leave that token out, or resize the model's table for it.",
             )
         keys, long = prompt.keys(), length > (limits.recompute_after or length)
         start = self._reusable(prompt, keys) if reuse and long == self._long else 0

@@ -15,6 +15,7 @@ MAX_PIXELS = 256_000_000  # above the largest phone sensors' 200 million
 # A file of wide samples doesn't say which value is white. These are the conventions, and the first that fits is taken.
 _WHITES = {"I": (255, 2**16 - 1, 2**31 - 1, 2**32 - 1), "F": (1, 255, 2**16 - 1)}
 _OVERSHOOT = 0.25  # of white: filters leave floats a little outside their range
+_LOUDEST = 16  # floats past it are on the scale of integers
 _SAMPLE_FORMAT, _UNSIGNED = 339, (1,)  # a TIFF's tag
 
 
@@ -90,6 +91,8 @@ def read_audio(source: Any, rate: int, max_seconds: int) -> np.ndarray:
 def _as_floats(samples: np.ndarray) -> np.ndarray:
     """Integer samples span their type's range."""
     if samples.dtype.kind == "f":
+        if (peak := np.abs(samples).max(initial=0)) > _LOUDEST:
+            raise UsageError(f"These float samples reach {peak:g}.", "Give floats from -1 to 1, or int16.")
         return samples.astype(np.float32)
     if samples.dtype.kind not in "iu" or samples.itemsize > 4:
         raise UsageError(

@@ -23,7 +23,7 @@ from etkit.runtime.generation import Generator
 from etkit.runtime.options import for_reply
 from etkit.runtime.programs import Programs
 from etkit.runtime.prompts import Inputs, Message, Prompter, as_list
-from etkit.runtime.streaming import TextStream
+from etkit.runtime.streaming import TextStream, UpToAStop
 
 OnText = Callable[[str], None] | None
 
@@ -99,17 +99,22 @@ class Model:
         """
         require_type("on_text", on_text, Callable | None, "a function that takes each piece of text")
         defaults, options = for_reply(self.generation_config, list(self.manifest.stop_tokens), longest, options)
+        stops = self.manifest.stop_texts
+        shown = UpToAStop(stops, on_text or (lambda piece: None))
+        stream = TextStream(self.tokenizer, self._hidden_tokens(), shown.add)
+        if stops:
+            options["stopping_criteria"] = [*as_list(options.get("stopping_criteria")), lambda *_: shown.has_stopped]
         with self._generating():
             with quiet():
                 result, run = self._generator(defaults).prepare(**inputs, **options)
-            stream = TextStream(self.tokenizer, self._hidden_tokens(), on_text or (lambda piece: None))
             started = time.perf_counter()
             try:
-                run(stream.add if on_text else lambda token: None, reuse)
+                run(stream.add if on_text or stops else lambda token: None, reuse)
             except KeyboardInterrupt:
                 result.finish_reason = "interrupted"
             stream.close()
-            text, decoded = stream.decode(result.token_ids), len(result.token_ids) - 1
+            shown.close()
+            text, decoded = shown.cut(stream.decode(result.token_ids)), len(result.token_ids) - 1
         timings = {
             "first_token_seconds": result.first_token_seconds,
             "decode_tokens_per_second": decoded / result.decode_seconds if decoded > 0 else 0.0,

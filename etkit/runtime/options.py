@@ -28,6 +28,7 @@ def chosen_options(options: dict[str, Any]) -> dict[str, Any]:
     for name in chosen.keys() & {*_COUNTS, *_FOR_SAMPLING, *_FRACTIONAL}:
         if isinstance(chosen[name], str) or not hasattr(chosen[name], "__index__" if name in _COUNTS else "__float__"):
             require_type(name, chosen[name], (), "a whole number" if name in _COUNTS else "a number")
+    require_type("do_sample", chosen.get("do_sample"), int | None, "True or False")
     return chosen
 
 

@@ -1,6 +1,6 @@
 """Text as its tokens arrive."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 
@@ -32,3 +32,29 @@ class TextStream:
             self._ids = self._ids[self._sent :]
             self._sent = len(self._ids)
             self._on_text(piece)
+
+
+class UpToAStop:
+    """Hands on text up to the first of `stops`, and holds back what may be the start of one."""
+
+    def __init__(self, stops: Sequence[str], on_text: Callable[[str], None]) -> None:
+        self._stops, self._on_text, self._held = stops, on_text, ""
+        self.has_stopped = False
+
+    def cut(self, text: str) -> str:
+        return text[: min((text.index(stop) for stop in self._stops if stop in text), default=None)]
+
+    def add(self, piece: str) -> None:
+        if self.has_stopped:
+            return
+        text = self.cut(self._held + piece)
+        self.has_stopped = text != self._held + piece
+        starts = [at for at in range(len(text)) for stop in self._stops if stop.startswith(text[at:])]
+        sure = min(starts) if starts and not self.has_stopped else len(text)
+        self._held = text[sure:]
+        if sure:
+            self._on_text(text[:sure])
+
+    def close(self) -> None:
+        if self._held:
+            self._on_text(self._held)

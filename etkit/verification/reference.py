@@ -40,6 +40,9 @@ class Widened(Tensor):
     def value(self) -> Tensor:
         return self.fetch().to("cpu", torch.float32)
 
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return torch.nn.Parameter(Widened(self.shape, self.fetch), requires_grad=False)
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func in (aten.detach.default, aten.alias.default):
@@ -84,7 +87,9 @@ def reference_of_loaded(model: Any) -> Any:
 def _for_inference(model: Any) -> Any:
     # PyTorch's fused attention has no soft cap, and transformers then leaves the cap out.
     is_capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
-    model.config._attn_implementation = "sdpa" if model._supports_sdpa and not is_capped else "eager"
+    for module in model.modules():  # a layer that PEFT replicated has its own copy of the config
+        if isinstance(config := getattr(module, "config", None), transformers.PreTrainedConfig):
+            config._attn_implementation = "sdpa" if model._supports_sdpa and not is_capped else "eager"
     return model.eval()
 
 

@@ -12,6 +12,7 @@ import torch
 
 from etkit import synthetic
 from etkit.bundle.manifest import Manifest
+from etkit.bundle.pieces import NO_PIECES
 from etkit.progress import stage
 from etkit.runtime.model import Model
 from etkit.runtime.prompts import Inputs, Message
@@ -29,6 +30,8 @@ def check_stock_runner(folder: Path, manifest: Manifest) -> dict[str, Any]:
     assert manifest.device is not None
     if manifest.device.tokenizer.file is None:
         return {"program": None, "text": None, "problem": f"can't be used: {manifest.device.tokenizer.notes[0]}"}
+    if ("first_with_media" if manifest.media else "first") not in manifest.device.prompt["turns"]:
+        return {"program": None, "text": None, "problem": None, "skipped": NO_PIECES}
     program = (
         "bare_loop.py" if manifest.recipe["split"] else "stock_multimodal.py" if manifest.media else "stock_text.py"
     )
@@ -42,7 +45,7 @@ def check_stock_runner(folder: Path, manifest: Manifest) -> dict[str, Any]:
     if child.returncode:
         last_words = (child.stderr.strip().splitlines() or ["no message"])[-1][:200]
         return {"program": program, "text": None, "problem": f"failed with status {child.returncode}: {last_words}"}
-    text = json.loads(child.stdout)["text"]
+    text = json.loads(child.stdout)["generated"]
     return {"program": program, "text": text, "problem": difference(text, model, inputs)}
 
 
