@@ -25,7 +25,8 @@ from etkit.errors import EtkitError, UsageError, require_type
 from etkit.graph.methods import Methods, trace_methods
 from etkit.lower import pt2, xnnpack
 from etkit.lower.xnnpack.probe import Written
-from etkit.quantize.plan import Plan, matrix_size
+from etkit.quantize.matrices import matrix_size
+from etkit.quantize.plan import Plan
 from etkit.quantize.preparation import Quantization
 from etkit.quiet import no_hub_bars, quiet
 from etkit.recipe import Recipe

@@ -6,9 +6,11 @@ It needs Debian's qemu-user and mmdebstrap, and uv. The first run puts an arm64 
 """
 
 import importlib.metadata
+import json
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -25,6 +27,7 @@ _CPUINFO = (
     "processor\t: 0\nFeatures\t: fp asimd fphp asimdhp asimddp i8mm\nCPU implementer\t: 0x41\nCPU architecture: 8\n"
     "CPU variant\t: 0x0\nCPU part\t: 0xd47\nCPU revision\t: 0\n\n"
 )
+_QUESTION, _STEPS, _LONG = "How does a lighthouse work?", 32, 1000
 _ON_ARM = """
 import glob, platform, sys, torch
 from executorch.extension.pybindings import _C
@@ -51,32 +54,41 @@ def set_up(root: Path, site: Path) -> None:
     subprocess.run([*install, "--no-deps", f"executorch=={importlib.metadata.version('executorch')}"], check=True)
 
 
+def _long_question(tokenizer: Any) -> str:
+    source = tokenizer.encode(Path(json.decoder.__file__).read_text(encoding="utf-8"))[:_LONG]
+    return f"{tokenizer.decode(source)}\n\nWhat does this code do?"
+
+
 def main(folder: Path, bundles: list[Path]) -> None:
     root, site, exchange = folder / "root", folder / "site", folder / "calls.pt"
     if not (site / "executorch").exists():
         folder.mkdir(parents=True, exist_ok=True)
         set_up(root, site)
-    jobs, ours, originals = [], [], []
+    jobs, names, ours, originals = [], [], [], []
     for bundle in bundles:
         model = etkit.load(bundle)
-        inputs = model.prompter.chat([Message("user", "How does a lighthouse work?")])
-        run, start = run_bundle(model, Case("arm", inputs, 32)), inputs["input_ids"].shape[1]
-        steps = [[torch.tensor([[token]]), torch.tensor([at])] for at, token in enumerate(run.tokens[:-1], start)]
-        jobs.append((str(bundle / "model.pte"), [[inputs["input_ids"], torch.arange(start)], *steps]))
         original = transformers.AutoModelForCausalLM.from_pretrained(model.manifest.source.model, dtype=torch.float32)
-        ours.append(torch.cat(run.logits))
-        originals.append(reference_logits(original, inputs, run.tokens, None))
+        for text in (_QUESTION, _long_question(model.tokenizer)):
+            inputs = model.prompter.chat([Message("user", text)])
+            reply = original.generate(**inputs, max_new_tokens=_STEPS, min_new_tokens=_STEPS, do_sample=False)
+            run = run_bundle(model, Case("arm", inputs, _STEPS, reply[0, -_STEPS:].tolist()))
+            calls = run.calls["forward"]
+            jobs.append((str(bundle / "model.pte"), [list(call.inputs) for call in calls]))
+            names.append(f"{bundle.name} after {inputs['input_ids'].shape[1]:,} tokens")
+            ours.append(torch.cat(run.logits))
+            originals.append(reference_logits(original, inputs, run.tokens, None))
     torch.save(jobs, exchange)
     python = ["qemu-aarch64", "-cpu", _CPU, "-L", root, "-E", f"PYTHONPATH={site}", root / "usr/bin/python3.11"]
     subprocess.run([*map(str, python), "-c", _ON_ARM, site, exchange], check=True)
-    for bundle, arm, x86, original in zip(bundles, torch.load(exchange), ours, originals, strict=True):
+    for case, calls, x86, original in zip(names, torch.load(exchange), ours, originals, strict=True):
+        arm = calls[-len(x86) :]  # the earlier calls are the prompt's chunks
         for name, pair in {
             "Arm from x86": (arm, x86),
             "Arm from transformers": (arm, original),
             "x86 from transformers": (x86, original),
         }.items():
             figures = Errors.between(*pair).summary()
-            print(f"{bundle.name}, {name}: KL {figures['kl']:.2g}, top-1 {figures['top1']:.0%}")
+            print(f"{case}, {name}: KL {figures['kl']:.2g}, top-1 {figures['top1']:.0%}")
 
 
 if __name__ == "__main__":

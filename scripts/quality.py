@@ -1,8 +1,7 @@
 """Print the tables of docs/quantization.md: each real checkpoint in each scheme, measured on its .pte.
 
-python scripts/quality.py FOLDER --text WIKITEXT2_VALID --image PHOTO [--peers PEERS_FOLDER]
-
-Bundles that are already in FOLDER are used again.
+python scripts/quality.py --text WIKITEXT2_VALID schemes FOLDER PHOTO        # bundles already in FOLDER are used again
+python scripts/quality.py --text WIKITEXT2_VALID held-out MODEL FOLDER...    # each FOLDER has a model.pte of MODEL
 """
 
 import argparse
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from peers import MODEL, peer_method
+from peers import peer_method
 from torch import Tensor
 
 import etkit
@@ -32,19 +31,11 @@ SCHEMES: dict[str, dict[str, Any]] = {
     "int4": {"quantize": "int4"},
     "int4, not calibrated": {"quantize": "int4", "calibration": "none"},
 }
-# What the defaults were chosen against, on SmolLM2.
-VARIANTS = {
-    "int4, all of the table in int4": [{"match": "lm_head", "quantize": "int4"}],
-    "int4, down_proj in int8": [{"match": "*.down_proj", "quantize": "int8"}],
-}
 
 
 def exported(folder: Path, recipe: str, scheme: str) -> Path:
-    bundle, options = (
-        folder / f"{recipe} {scheme}",
-        SCHEMES.get(scheme) or {"quantize": "int4", "rules": VARIANTS[scheme]},
-    )
-    return bundle if bundle.exists() else etkit.export(recipe, output=bundle, check=False, **options)
+    bundle = folder / f"{recipe} {scheme}"
+    return bundle if bundle.exists() else etkit.export(recipe, output=bundle, **SCHEMES[scheme])
 
 
 def row(*cells: object) -> None:
@@ -91,9 +82,10 @@ def picture_cases(model: Any, original: Any, image: Path) -> Iterator[tuple[Case
         )
 
 
-def peer_table(folder: Path, text: Path, peers: Path) -> None:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    original = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+def held_out_table(model: str, files: dict[str, Path], text: Path) -> None:
+    """The KL of anyone's .pte files of `model`."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    original = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     chats = json.loads(Path(__file__).with_name("held_out_chat.json").read_bytes())
     prompts = [
         tokenizer.apply_chat_template([{"role": "user", "content": q}], add_generation_prompt=True) for q, _ in chats
@@ -111,35 +103,40 @@ def peer_table(folder: Path, text: Path, peers: Path) -> None:
         )
         for kind, texts in kinds.items()
     }
-    files = {name: peers / name / "model.pte" for name in ("optimum", "export_llm")}
-    files |= {f"etkit {scheme}": exported(folder, "smollm2", scheme) / "model.pte" for scheme in ("int4", *VARIANTS)}
+    del original
     row("", "MB", *kinds, "Mean")
     row(*["---"] * 6)
     torch.set_num_threads(1)
     for name, file in files.items():
-        call = peer_method(file)[0]
+        call, bound = peer_method(file)
         logits = {
-            kind: torch.stack([x for pair in texts for x in forced(call, *pair)]) for kind, texts in kinds.items()
+            kind: torch.stack([x for pair in texts for x in forced(call, bound, *pair)])
+            for kind, texts in kinds.items()
         }
         kl = [np.mean(Errors.between(logits[kind], expected[kind]).kl) for kind in kinds]
         row(name, megabytes(file), *(f"{value:.3f}" for value in (*kl, np.mean(kl))))
+        del call
 
 
-def forced(call: Callable[[Tensor, int], Tensor], start: list[int], rest: list[int]) -> Iterator[Tensor]:
-    yield call(torch.tensor([start]), 0)
+def forced(call: Callable[[Tensor, int], Tensor], bound: int, start: list[int], rest: list[int]) -> Iterator[Tensor]:
+    yield [call(torch.tensor([start[at : at + bound]]), at) for at in range(0, len(start), bound)][-1]
     yield from (call(torch.tensor([[token]]), position) for position, token in enumerate(rest[:-1], len(start)))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path)
     parser.add_argument("--text", type=Path, required=True)
-    parser.add_argument("--image", type=Path, required=True)
-    parser.add_argument("--peers", type=Path, help="the folder of peers.py, for the second table")
+    commands = parser.add_subparsers(dest="command", required=True)
+    schemes, held_out = commands.add_parser("schemes"), commands.add_parser("held-out")
+    schemes.add_argument("folder", type=Path)
+    schemes.add_argument("image", type=Path)
+    held_out.add_argument("model")
+    held_out.add_argument("folders", type=Path, nargs="+")
     args = parser.parse_args()
-    text_table(args.folder, args.text, args.image)
-    if args.peers:
-        peer_table(args.folder, args.text, args.peers)
+    if args.command == "schemes":
+        text_table(args.folder, args.text, args.image)
+    else:
+        held_out_table(args.model, {folder.name: folder / "model.pte" for folder in args.folders}, args.text)
 
 
 if __name__ == "__main__":

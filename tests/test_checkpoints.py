@@ -139,7 +139,7 @@ def test_cached_weights_work_offline(tmp_path):
     assert outcome.status == 0 and "Memory on a device" in outcome.out, outcome.err
     assert [line.split(":")[0] for line in outcome.err.splitlines()] == [
         "Tracing",
-        "Looking for outlier channels",
+        "Rotating",
         "Writing",
     ]  # and no library's noise
 

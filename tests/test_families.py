@@ -107,6 +107,15 @@ def test_a_window_wrong_by_one_fails(error, standin, original, tmp_path):
     assert not (tmp_path / "c").exists()
 
 
+@pytest.mark.parametrize("repeated", [False, True])
+def test_the_delta_rule_in_whole_chunks_and_their_rest(repeated, bundle, original):
+    """One token over and over makes all keys alike, which is the hardest case for a chunk's triangular system."""
+    model = etkit.load(bundle("qwen3.5", chunk=100))
+    for length in (31, 32, 33, 64, 100, 197):
+        ids = torch.full((1, length), 120) if repeated else token_ids(length)
+        assert_same_generation(model, original("qwen3.5"), {"input_ids": ids}, steps=3)
+
+
 def test_gemma2s_soft_cap_bites(standin, original):
     uncapped = type(original("gemma2")).from_pretrained(standin("gemma2"), attn_logit_softcapping=None)
     logits = [model(token_ids(30)).logits for model in (original("gemma2"), uncapped)]
@@ -126,7 +135,8 @@ def test_only_sliding_layers_get_a_ring(bundle):
 
 
 def test_layers_that_share_keys_share_a_cache(bundle):
-    assert summarize(bundle("gemma4") / "model.pte").methods["forward"].kernel_calls["llama::update_cache.out"] == 2
+    calls = summarize(bundle("gemma4") / "model.pte").methods["forward"].kernel_calls
+    assert calls["llama::update_cache_with_indices.out"] == 2 * 2  # keys and values, of two of the four layers
 
 
 @pytest.mark.parametrize("length", [20, 55, 64, 65, 100])

@@ -49,7 +49,7 @@ def cache_types(folder):
     [plan] = [plan for plan in read_program(folder / "model.pte")["execution_plan"] if len(plan["inputs"]) == 2]
     tensors = [value["val"] for value in plan["values"] if value["val_type"] == "Tensor"]
     states = [tensor for tensor in tensors if tensor.get("allocation_info", {}).get("memory_id") == 2]
-    return [state["scalar_type"] for state in states if len(state["sizes"]) == 4 and state["sizes"][2] == 1]
+    return [state["scalar_type"] for state in states if state["sizes"][::2] == [1, 1] and len(state["sizes"]) == 4]
 
 
 def test_one_rare_token_with_values_past_float16(standin, original, tmp_path):

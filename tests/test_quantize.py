@@ -37,7 +37,7 @@ def test_rounding_errs_by_about_half_a_step(scheme, seed, magnitude):
 def test_gptq_errs_less_than_rounding_on_correlated_inputs(seed):
     torch.manual_seed(seed)
     x, weight = torch.randn(400, 16) @ torch.randn(16, 160) + 0.5 * torch.randn(400, 160), torch.randn(24, 160)
-    results = Inputs(x.T @ x).quantize_one(weight, Scheme(4, 32)), round_to_nearest(weight, Scheme(4, 32))
+    results = Inputs(x.T @ x).quantize(weight, Scheme(4, 32)), round_to_nearest(weight, Scheme(4, 32))
     calibrated, rounded = ((x @ (result.dequantized() - weight).T).norm() for result in results)
     assert calibrated < 0.6 * rounded
 
@@ -95,7 +95,7 @@ def test_odd_widths_get_the_nearest_scheme(standin, tmp_path):
     )
     manifest = etkit.load(tmp_path / "b").manifest
     assert "model.layers.0.mlp.down_proj is int8, as its width of 75" in outcome.out
-    assert len(manifest.refitted) == 3 and set(manifest.weights) == {"int8", "int4/32"}
+    assert len(manifest.refitted) == 3 and set(manifest.weights) == {"int8", "int4"}
 
 
 def test_the_first_matching_rule_decides(standin, tmp_path):

@@ -39,10 +39,6 @@ class LazyWeight(Tensor):
     def read(self, rows: Any = ...) -> Tensor:
         return self.stored()[rows].to("cpu", self.dtype)
 
-    def rows(self, rows: slice) -> "LazyWeight":
-        shape = torch.Size((len(range(len(self))[rows]), *self.shape[1:]))
-        return LazyWeight(self.key, lambda: self.stored()[rows], shape, self.dtype)
-
     def __deepcopy__(self, memo: Any) -> Tensor:
         """A copy is an ordinary parameter in float32, which may be changed."""
         dtype = torch.float32 if self.is_floating_point() else self.dtype

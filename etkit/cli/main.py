@@ -37,6 +37,7 @@ def main() -> None:
     if "--debug" in sys.argv:  # it is taken before or after the command
         sys.argv.remove("--debug")
         os.environ[DEBUG_VARIABLE] = "1"
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for torch: page faults cost more than the sums
     gc.set_threshold(200_000)  # importing torch and transformers makes millions of objects, and no garbage
     try:
         with quiet(), warnings.catch_warnings(action=None if is_debugging() else "ignore"):

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etkit.checkpoint.weights import LazyWeight
 from etkit.graph import dims, ops
 from etkit.graph.ir import CONSTANT, WEIGHT, Graph, Node, State, mapped
 
-_BLOCK_ELEMENTS = 1 << 22
+aten: Any = torch.ops.aten
+
+BLOCK = 1 << 21  # elements
 
 
 def fold(node: Node) -> Tensor:
@@ -23,34 +24,54 @@ def fold(node: Node) -> Tensor:
     return node.op(*args, **kwargs)
 
 
-def unread(node: Node) -> Tensor:
-    """As `fold`, but a weight stays lazy: looking up a table's rows then reads only those."""
-    if node.op == torch.ops.aten.slice.Tensor and node.args[0].op == WEIGHT and node.args[1] == 0:
-        return node.args[0].args[0].rows(slice(*node.args[2:]))
-    return node.args[0] if node.op == WEIGHT else fold(node)
+def fold_rows(node: Node, rows: slice | Tensor) -> Tensor:
+    """Some rows of a fixed node. Where it is made row by row from a weight, only those of the weight are read."""
+    source = node.args[0]
+    if node.op == WEIGHT:
+        return source.read(rows)
+    if not is_row_wise(node):
+        return fold(node)[rows]
+    if node.op == aten.slice.Tensor:
+        return fold_rows(source, _shifted(rows, node.args[2], node.shape[0]))
+    return node.op(fold_rows(source, rows), *(fold(arg) if isinstance(arg, Node) else arg for arg in node.args[1:]))
 
 
-def row_slices(rows: int, width: int) -> list[slice]:
+def is_row_wise(node: Node) -> bool:
+    if node.op == aten.slice.Tensor:
+        takes_rows = node.args[1] == 0 and node.args[4] == 1
+    elif node.op == aten.mul.Tensor:
+        takes_rows = node.args[0].shape == node.shape and len(getattr(node.args[1], "shape", ())) < len(node.shape)
+    else:
+        takes_rows = node.op is ops.turn and node.args[2] != 0
+    return node.op == WEIGHT or (takes_rows and is_row_wise(node.args[0]))
+
+
+def _shifted(rows: slice | Tensor, offset: int, count: int) -> slice | Tensor:
+    return slice(rows.start + offset, min(rows.stop, count) + offset) if isinstance(rows, slice) else rows + offset
+
+
+def row_slices(rows: int, width: int, size: int = BLOCK) -> list[slice]:
     """A table may be too large to hold in float32, and is then taken in these blocks."""
-    step = max(1, _BLOCK_ELEMENTS // width)
+    step = max(1, size // width)
     return [slice(start, start + step) for start in range(0, rows, step)]
 
 
-def row_blocks(node: Node) -> Iterator[Tensor]:
+def row_blocks(node: Node, size: int = BLOCK) -> Iterator[Tensor]:
     """The value of a fixed node, a block of rows at a time."""
-    source = unread(node)
     if len(node.shape) != 2:
         yield fold(node)
-        return
-    for rows in row_slices(*node.shape):
-        yield source.read(rows) if isinstance(source, LazyWeight) else source[rows]
+    elif is_row_wise(node):
+        yield from (fold_rows(node, rows) for rows in row_slices(node.shape[0], node.shape[1], size))
+    else:
+        whole = fold(node)
+        yield from (whole[rows] for rows in row_slices(node.shape[0], node.shape[1], size))
 
 
 def run(
     graph: Graph,
     *inputs: Tensor,
     states: MutableMapping[State, Tensor] | None = None,
-    fixed: Callable[[Node], Tensor] = unread,
+    fixed: Callable[[Node], Tensor] = fold,
 ) -> Tensor:
     """The result of one call, which reads and replaces `states`."""
     call, last_use = Call(graph, inputs, {} if states is None else states), graph.last_uses()
@@ -73,7 +94,7 @@ class Call:
             if dims.is_dynamic(dim)
         }
 
-    def compute(self, node: Node, fixed: Callable[[Node], Tensor] = unread) -> None:
+    def compute(self, node: Node, fixed: Callable[[Node], Tensor] = fold) -> None:
         def resolve(arg: Any) -> Any:
             if isinstance(arg, Node):
                 return fixed(arg) if arg.fixed else self.values[arg]
@@ -81,6 +102,10 @@ class Call:
                 return self.states[arg] if arg in self.states else torch.zeros(arg.shape, dtype=arg.dtype)
             return dims.evaluate(arg, self._sizes)
 
+        if node.op == aten.embedding.default and node.args[0].fixed and fixed is fold:  # only the rows that it needs
+            ids = resolve(node.args[1])
+            self.values[node] = fold_rows(node.args[0], ids.flatten()).reshape(*ids.shape, -1)
+            return
         self.values[node] = node.op(*mapped(resolve, node.args), **mapped(resolve, node.kwargs))
         if state := ops.written_state(node.op, node.args):
             self.states[state] = self.values[node]

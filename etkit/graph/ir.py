@@ -1,5 +1,6 @@
 """The graph: a flat list of operator calls, with the weights named and not yet read."""
 
+import collections
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -58,6 +59,13 @@ class Graph:
     def head(self) -> Node:
         """The last linear layer, or else the output."""
         return next((node for node in reversed(self.nodes) if node.op == torch.ops.aten.linear.default), self.output)
+
+    def users(self) -> dict[Node, list[Node]]:
+        users = collections.defaultdict(list)
+        for node in self.nodes:
+            for source in node.inputs():
+                users[source].append(node)
+        return users
 
     def last_uses(self) -> dict[Node, list[Node]]:
         """For each node, the inputs that no later node needs."""

@@ -31,6 +31,10 @@ class Methods:
     media: Media | None
 
     @property
+    def stateful(self) -> Graph:
+        return self.decoder["text_decoder" if self.media else "forward"]
+
+    @property
     def graphs(self) -> dict[str, Graph]:
         return self.decoder | self.encoder
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from etkit.graph.ir import State
+from etkit.graph.rotation import Rotation
 
 
 def store(cache: Tensor, new: Tensor, position: Tensor, slot: Tensor) -> Tensor:
@@ -47,6 +48,20 @@ def delta_rule(state: Tensor, query: Tensor, key: Tensor, value: Tensor, decay: 
         state = state + key[:, :, at].transpose(2, 3) @ error
         rows.append(query[:, :, at] @ state)
     return torch.cat([*rows, state], dim=2)
+
+
+def turn(x: Tensor, rotation: Rotation, axis: int) -> Tensor:
+    """Rotate the last axis; or, for `axis` 0, a matrix's first."""
+    first, *second = rotation.factors()
+    if axis:
+        rows = x.reshape(-1, len(first)) @ first
+        for factor in second:
+            rows = rows.reshape(-1, len(factor), len(first)).mT.reshape(-1, len(factor)) @ factor
+    else:
+        rows = first.T @ x.reshape(-1, len(first), x.shape[1])
+        for factor in second:
+            rows = factor.T @ rows.transpose(0, 1)
+    return rows.reshape(x.shape)
 
 
 def written_state(op: object, args: tuple[object, ...]) -> State | None:

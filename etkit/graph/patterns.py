@@ -22,6 +22,13 @@ def rms_normalized(node: Node) -> Node | None:
     return None
 
 
+def rms_epsilon(node: Node) -> float:
+    """What a node that `rms_normalized` knows adds to the mean square."""
+    [factor] = (arg for arg in node.args if arg is not rms_normalized(node))
+    total = factor.args[0]
+    return 0.0 if total is _without_epsilon(total) else total.args[1]
+
+
 def _without_epsilon(node: Node) -> Node:
     is_sum = node.op == aten.add.Tensor and isinstance(node.args[1], float) and node.args[1] >= 0 and not node.kwargs
     return node.args[0] if is_sum else node

@@ -1,13 +1,15 @@
 """Run many calls of a graph together, a node at a time, so that each weight is read once."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from etkit.graph import ops
-from etkit.graph.evaluate import Call, fold, row_blocks, unread
+from etkit.graph.evaluate import Call, fold, row_blocks
 from etkit.graph.ir import Graph, Node, State
 
 aten: Any = torch.ops.aten
@@ -20,7 +22,8 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right.T`, through oneDNN where torch has it: on AMD processors that is twice as fast."""
     if not torch.backends.mkldnn.is_available() or not left.numel():
         return left @ right.T
-    return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right.contiguous(), None, "none", [], "")
+    right = right if right.T.is_contiguous() else right.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right, None, "none", [], "")
 
 
 def rows_of(calls: Sequence[Call], node: Node) -> Tensor:
@@ -31,16 +34,34 @@ def rows_of(calls: Sequence[Call], node: Node) -> Tensor:
 def linear(node: Node, rows: Tensor, matrix: Iterable[Tensor]) -> Tensor:
     """A linear node's result for `rows`, with the given blocks of rows in its matrix's place."""
     parts = [product(rows, block) for block in matrix]
-    result = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+    return with_bias(node, parts[0] if len(parts) == 1 else torch.cat(parts, 1))
+
+
+def with_bias(node: Node, products: Tensor) -> Tensor:
     bias = (*node.args, None)[2]
-    return result.add_(fold(bias)) if bias else result
+    return products.add_(fold(bias)) if bias else products
+
+
+def distribute(node: Node, calls: Sequence[Call], rows: Tensor) -> None:
+    """Give each call its rows of a linear node's result."""
+    shapes = [call.values[node.args[0]].shape[:-1] for call in calls]
+    for call, shape, part in zip(calls, shapes, rows.split([shape.numel() for shape in shapes]), strict=True):
+        call.values[node] = part.reshape(*shape, -1)
 
 
 def compute_linear(node: Node, calls: Sequence[Call], matrix: Iterable[Tensor]) -> None:
-    result = linear(node, rows_of(calls, node.args[0]), matrix)
-    shapes = [call.values[node.args[0]].shape[:-1] for call in calls]
-    for call, shape, part in zip(calls, shapes, result.split([shape.numel() for shape in shapes]), strict=True):
-        call.values[node] = part.reshape(*shape, -1)
+    distribute(node, calls, linear(node, rows_of(calls, node.args[0]), matrix))
+
+
+def attend(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, softcap: float | None, is_windowed: bool
+) -> Tensor:
+    """`ops.attend`, without holding all scores at once where PyTorch can."""
+    if softcap or len(query) != len(keys) or query.dtype != torch.float32:
+        return ops.attend(query, keys, values, mask, softcap, is_windowed)
+    visible = None if mask is None else mask[..., : keys.shape[2]]
+    by_head = query.transpose(1, 2)
+    return F.scaled_dot_product_attention(by_head, keys, values, visible, scale=1, enable_gqa=True).transpose(1, 2)
 
 
 def compute(node: Node, calls: Sequence[Call]) -> None:
@@ -49,10 +70,14 @@ def compute(node: Node, calls: Sequence[Call]) -> None:
     if is_layer and not node.args[0].fixed and node.dtype == torch.float32:
         compute_linear(node, calls, row_blocks(node.args[1]))
         return
-    read = unread if node.op == aten.embedding.default else fold
-    fixed = {source: read(source) for source in node.inputs() if source.fixed}
+    if node.op is ops.attend and not any(source.fixed for source in node.inputs()):
+        for call in calls:
+            args: list[Any] = [call.values[arg] if isinstance(arg, Node) else arg for arg in node.args]
+            call.values[node] = attend(*args)
+        return
+    fixed = fold if node.op == aten.embedding.default else functools.cache(fold)
     for call in calls:
-        call.compute(node, fixed.__getitem__)
+        call.compute(node, fixed)
 
 
 @torch.inference_mode()

@@ -89,7 +89,8 @@ def _method(plan: Json) -> MethodSummary:
         for i in instructions
         if i["instr_args_type"] == "KernelCall"
     ]
-    caches = [plan["values"][args[1]]["val"] for name, args in calls if name.startswith("llama::update_cache")]
+    written = {args[1] for name, args in calls if name.startswith("llama::update_cache")}
+    caches = [plan["values"][index]["val"] for index in written]
     return MethodSummary(
         inputs=[_value(plan["values"][index]) for index in plan.get("inputs", [])],
         outputs=[_value(plan["values"][index]) for index in plan.get("outputs", [])],

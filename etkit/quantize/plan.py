@@ -2,7 +2,7 @@
 
 import fnmatch
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,10 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from etkit.errors import DIVERGED, EtkitError, UsageError
-from etkit.graph.evaluate import fold, row_blocks, row_slices
-from etkit.graph.ir import WEIGHT, Graph, Node, State
-from etkit.quantize.outliers import is_outlier_part
-from etkit.quantize.ranges import half_caches
+from etkit.graph.evaluate import BLOCK, fold, row_blocks, row_slices
+from etkit.graph.ir import Graph, Node, State
+from etkit.quantize.matrices import matrix_key, matrix_of, stored_matrices, users_by_matrix
+from etkit.quantize.ranges import HalfAttention
 from etkit.quantize.schemes import FLOAT, INT8, Quantized, Scheme, round_to_nearest
 from etkit.quantize.vocabulary import is_frequent_part
 from etkit.recipe import Recipe, Rule
@@ -24,54 +24,42 @@ aten: Any = torch.ops.aten
 _NARROWEST = 32  # smaller matrices are gates: few bytes, and sensitive
 
 
-def matrix_of(node: Node) -> Node | None:
-    """The matrix of a linear layer or an embedding, if it is one of the checkpoint's."""
-    matrix = (
-        node.args[1] if node.op == aten.linear.default else node.args[0] if node.op == aten.embedding.default else None
-    )
-    if matrix is None or not matrix.fixed or is_outlier_part(matrix):
-        return None
-    return matrix if len(matrix.weights()) == 1 else None
-
-
-def matrix_key(node: Node) -> str:
-    """Names a matrix across graphs. Tied layers have the same key."""
-    matrix = matrix_of(node)
-    assert matrix is not None
-    return _describe(matrix)
-
-
-def _describe(arg: Any) -> str:
-    if not isinstance(arg, Node):
-        return str(arg)
-    return arg.args[0].key if arg.op == WEIGHT else f"{arg.op}({', '.join(map(_describe, arg.args))})"
-
-
-def matrix_size(node: Node) -> int:
-    matrix = matrix_of(node)
-    return math.prod(matrix.shape) if matrix else 0
+def chosen_schemes(
+    recipe: Recipe, decoders: Sequence[Graph], encoders: Sequence[Graph], sensitive: Collection[str] = ()
+) -> dict[str, Scheme]:
+    """By matrix: what its first rule says, or else the default. `sensitive` modules keep eight bits."""
+    in_encoders, schemes = users_by_matrix(encoders), {}
+    for key, users in users_by_matrix([*decoders, *encoders]).items():
+        rule = _deciding_rule(recipe.rules, users)
+        schemes[key] = (
+            _of_rule(rule) if rule else _default(recipe, users, key in in_encoders or users[0].module in sensitive)
+        )
+    return schemes
 
 
 class Plan:
     """The schemes of one export. Calibrated matrices wait in `scratch` until they are written."""
 
-    def __init__(self, recipe: Recipe, decoders: Iterable[Graph], encoders: Iterable[Graph], scratch: Path) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        decoders: Iterable[Graph],
+        encoders: Iterable[Graph],
+        scratch: Path,
+        sensitive: Collection[str] = (),
+    ) -> None:
         self.schemes: dict[str, Scheme] = {}
         self.shapes: dict[str, tuple[int, int]] = {}
         self.refitted: dict[str, str] = {}  # by module: why it didn't get the scheme that was asked for
         self.half_caches: set[State] = set()
+        self.half_attention: dict[Node, HalfAttention] = {}
         self._scratch = scratch
         self._calibrated: dict[str, Path] = {}
         decoders, encoders = list(decoders), list(encoders)
-        if recipe.quantize != "none":
-            self.half_caches = {state for graph in decoders for state in half_caches(graph)}
-        users = _users_by_matrix([*decoders, *encoders])
-        in_encoders, deciding = _users_by_matrix(encoders), []
-        for key, nodes in users.items():
-            rule = next(_matching_rules(recipe.rules, nodes), None)
-            deciding.append(rule)
-            self._assign(nodes[0], _of_rule(rule) if rule else _default(recipe, nodes, key in in_encoders))
-        _check_rules(recipe, deciding, [node.module for nodes in users.values() for node in nodes])
+        users = users_by_matrix([*decoders, *encoders])
+        _check_rules(recipe, list(users.values()))
+        for key, scheme in chosen_schemes(recipe, decoders, encoders, sensitive).items():
+            self._assign(users[key][0], scheme)
 
     @property
     def bits(self) -> int:
@@ -109,10 +97,13 @@ class Plan:
             return Quantized(self.scheme(node), **load_file(path))
         return self.quantized(node, round_to_nearest)
 
-    def quantized(self, node: Node, rounding: Callable[[Tensor, Scheme], Quantized]) -> Quantized:
+    def quantized(self, node: Node, rounding: Callable[[Tensor, Scheme], Quantized], size: int = BLOCK) -> Quantized:
+        """`rounding` is given blocks of `size` elements."""
         matrix, scheme = node.args[node.op == aten.linear.default], self.scheme(node)
         result = None
-        for rows, block in zip(row_slices(*matrix.shape), row_blocks(matrix), strict=True):
+        for rows, block in zip(
+            row_slices(matrix.shape[0], matrix.shape[1], size), row_blocks(matrix, size), strict=True
+        ):
             part = rounding(block, scheme)
             if not part.scales.isfinite().all():
                 raise EtkitError(f"The weights of {node.module} are not finite.", DIVERGED)
@@ -125,19 +116,13 @@ class Plan:
         return result
 
 
-def _users_by_matrix(graphs: Sequence[Graph]) -> dict[str, list[Node]]:
-    """Linear layers come first: a tied table follows its head."""
-    users: dict[str, list[Node]] = {}
-    for node in (node for graph in graphs for node in graph.nodes if matrix_of(node)):
-        users.setdefault(matrix_key(node), []).append(node)
-    return {key: sorted(nodes, key=lambda node: node.op != aten.linear.default) for key, nodes in users.items()}
+def _deciding_rule(rules: Sequence[Rule], users: Sequence[Node]) -> Rule | None:
+    return next((rule for node in users for rule in rules if fnmatch.fnmatch(node.module, rule.match)), None)
 
 
-def _matching_rules(rules: Sequence[Rule], users: Sequence[Node]) -> Iterator[Rule]:
-    return (rule for node in users for rule in rules if fnmatch.fnmatch(node.module, rule.match))
-
-
-def _check_rules(recipe: Recipe, deciding: Sequence[Rule | None], modules: Sequence[str]) -> None:
+def _check_rules(recipe: Recipe, matrices: Sequence[Sequence[Node]]) -> None:
+    modules = [node.module for users in matrices for node in users]
+    deciding = [_deciding_rule(recipe.rules, users) for users in matrices]
     for rule in recipe.rules:
         if not fnmatch.filter(modules, rule.match):
             examples = ", ".join(dict.fromkeys([*modules[:4], modules[-1]]))
@@ -152,12 +137,18 @@ def _of_rule(rule: Rule) -> Scheme:
     return {"none": FLOAT, "int8": INT8, "int4": Scheme(4, rule.group or None)}[rule.quantize]
 
 
-def _default(recipe: Recipe, users: Sequence[Node], in_encoder: bool) -> Scheme:
+def _default(recipe: Recipe, users: Sequence[Node], needs_int8: bool) -> Scheme:
     matrix = matrix_of(users[0])
     assert matrix is not None
-    is_convolution = math.prod(matrix.weights()[0].shape[2:]) > 1  # these read raw pixels or audio
+    is_convolution = math.prod(stored_matrices(matrix)[0].shape[2:]) > 1  # these read raw pixels or audio
     if recipe.quantize == "none" or is_convolution or min(matrix.shape) < _NARROWEST:
         return FLOAT
     is_table = any(node.op == aten.embedding.default for node in users)
-    is_frequent = is_frequent_part(matrix) or (is_table and matrix.op == WEIGHT)  # a small table is not divided
-    return INT8 if recipe.quantize == "int8" or in_encoder or is_frequent else Scheme(4, 32)
+    is_frequent = is_frequent_part(matrix) or (
+        is_table and matrix.op != aten.slice.Tensor
+    )  # a small table is not divided
+    if recipe.quantize == "int8" or needs_int8 or is_frequent:
+        return INT8
+    # One scale a row is the faster kernel, and takes calibration. A table that is only looked up runs no kernel.
+    is_calibrated = recipe.calibration != "none" and users[0].op == aten.linear.default
+    return Scheme(4) if is_calibrated else Scheme(4, 32)

@@ -6,18 +6,24 @@ import torch
 from torch import Tensor
 
 from etkit.families.base import Family
+from etkit.graph import ops
+from etkit.graph.evaluate import run
 from etkit.graph.ir import Graph
 from etkit.graph.methods import Methods, trace_decoder
 from etkit.progress import stage
 from etkit.quantize import samples
 from etkit.quantize.layerwise import Calibration
-from etkit.quantize.outliers import find_outliers, isolate_outliers
-from etkit.quantize.plan import Plan
+from etkit.quantize.plan import Plan, chosen_schemes
+from etkit.quantize.ranges import half_precision
+from etkit.quantize.rotate import rotate
+from etkit.quantize.schemes import FLOAT
+from etkit.quantize.sensitivity import sensitive_modules
+from etkit.quantize.survey import Survey, survey
 from etkit.quantize.vocabulary import divide_tables
 from etkit.runtime.prompts import Prompter
 
 _POSITIONS = 12288
-_PROBE_POSITIONS = 48
+_SURVEYED_TEXTS, _SURVEYED_LENGTH = 4, 48
 # Up to this many int4 weights the float model runs alongside, which doubles the time. Wider layers than such
 # models have would also need more samples than there are, to fit a correction to.
 _SMALL_MODEL = 700_000_000
@@ -25,23 +31,46 @@ _OPENINGS, _OPENING_LENGTH = 64, 8
 
 
 class Quantization:
-    """Making one rewrites the decoder's graphs and settles the plan. It reads each weight once at most."""
+    """Making one rewrites the graphs and settles the plan."""
 
     def __init__(self, family: Family, methods: Methods, prompter: Prompter, scratch: Path) -> None:
         self._family, self._methods, self._prompter = family, methods, prompter
-        self._outliers = {}
-        if family.recipe.quantize != "none" or family.recipe.rules:
-            probe = prompter.raw(samples.built_in_texts()[0][0][:400])["input_ids"]
-            with stage("Looking for outlier channels"):
-                self._outliers = find_outliers(family.model, probe[:, : min(_PROBE_POSITIONS, methods.limits.context)])
-        for graph in methods.decoder.values():
-            self._rewrite(graph)
-        self.plan = Plan(family.recipe, methods.decoder.values(), methods.encoder.values(), scratch)
+        recipe, decoders, encoders = family.recipe, [*methods.decoder.values()], [*methods.encoder.values()]
+        quantized = {key for key, scheme in chosen_schemes(recipe, decoders, encoders).items() if scheme != FLOAT}
+        self._surveyed = Survey()
+        sensitive: set[str] = set()
+        if quantized:
+            with stage("Rotating"):
+                self._survey(quantized)
+                sensitive = sensitive_modules(methods.stateful, self._surveyed.inputs)
+                for graph in decoders:
+                    self._rewrite(graph)
+                for graph in encoders:
+                    rotate(graph, self._surveyed.inputs)
+        self.plan = Plan(recipe, decoders, encoders, scratch, sensitive)
+        if recipe.quantize != "none":
+            attentions = [node for node in methods.stateful.nodes if node.op is ops.attend]
+            scores = dict(zip(attentions, self._surveyed.scores, strict=False))
+            self.plan.half_caches, self.plan.half_attention = half_precision(methods.stateful, scores)
+
+    def _survey(self, quantized: set[str]) -> None:
+        methods, limits = self._methods, self._methods.limits
+        sequences = []
+        for turns in samples.built_in_texts()[:_SURVEYED_TEXTS]:
+            ids = self._prompter.raw(" ".join(turns)[:400])["input_ids"][
+                :, : min(_SURVEYED_LENGTH, limits.stock_context)
+            ]
+            inputs = run(methods.decoder["token_embedding"], ids) if methods.media else ids
+            size = min(_SURVEYED_LENGTH // 2, limits.max_input_length)
+            sequences.append(list(zip(inputs.split(size, 1), torch.arange(ids.shape[1]).split(size), strict=True)))
+        self._surveyed = survey(methods.stateful, sequences, quantized)
+        for graph in methods.encoder.values():
+            self._surveyed.inputs |= survey(graph, [[[samples.synthetic_unit(self._prompter)]]], quantized).inputs
 
     def _rewrite(self, graph: Graph) -> None:
+        rotate(graph, self._surveyed.inputs)
         if self._family.recipe.quantize == "int4":
             divide_tables(graph)
-        isolate_outliers(graph, self._outliers)
 
     def calibrate(self) -> None:
         recipe, methods = self._family.recipe, self._methods
@@ -63,22 +92,23 @@ class Quantization:
             for sample in chosen:
                 inputs += samples.decoder_inputs(sample, self._prompter, methods.graphs, length)
                 advance(1)
-        inputs += _openings([sample for sample in inputs if sample.shape[1] > 2 * _OPENING_LENGTH])
         calls = [[sample, torch.arange(sample.shape[1])] for sample in inputs]
-        _run(Calibration(graph, self.plan), f"on {sum(sample.shape[1] for sample in inputs):,} positions", calls)
+        calls += _openings([sample for sample in inputs if sample.shape[1] > 2 * _OPENING_LENGTH])
+        _run(Calibration(graph, self.plan), f"on {sum(len(position) for _, position in calls):,} positions", calls)
 
 
 def _run(calibration: Calibration, what: str, calls: list[list[Tensor]]) -> None:
-    with stage(f"Calibrating {what}", calibration.weights) as advance:
-        calibration.run(calls, calibration.weights <= _SMALL_MODEL, advance)
+    if calibration.weights:
+        with stage(f"Calibrating {what}", calibration.weights) as advance:
+            calibration.run(calls, calibration.weights <= _SMALL_MODEL, advance)
 
 
-def _openings(inputs: list[Tensor]) -> list[Tensor]:
-    """Short runs from within the samples.
+def _openings(inputs: list[Tensor]) -> list[list[Tensor]]:
+    """One call with many short runs from within the samples.
 
     A sequence's first position has activations like no other, and all later ones attend to it. One first position
     for each sample is too few to get it right.
     """
     starts = ((inputs[n % len(inputs)], n * 37) for n in range(_OPENINGS if inputs else 0))
     runs = (sample.narrow(1, 1 + at % (sample.shape[1] - _OPENING_LENGTH), _OPENING_LENGTH) for sample, at in starts)
-    return list(runs)
+    return [[torch.cat([*runs], 1), torch.arange(_OPENING_LENGTH).repeat(_OPENINGS)]] if inputs else []

@@ -5,6 +5,8 @@ A norm's output has a known length, and a linear layer can stretch that only by 
 
 import functools
 import math
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,7 +18,9 @@ from etkit.graph.patterns import rms_normalized
 
 aten: Any = torch.ops.aten
 
-_LIMIT = torch.finfo(torch.float16).max / 2  # with room for what quantization adds
+_LIMIT = 2.0**15  # half of float16's range, which leaves room for what quantization adds
+_LARGEST_SCORE = 128  # float16's step there is 0.06; some models, such as Qwen2, have scores in the thousands
+_MOST_SHRINK, _LEAST_BOOST = 1024, 16
 _WITHIN_ONE = {aten.cos.default, aten.sin.default, aten.tanh.default, aten.sigmoid.default}
 _NO_LARGER = {
     aten.reshape.default, aten.permute.default, aten.slice.Tensor, aten.expand.default, aten.neg.default,
@@ -25,10 +29,34 @@ _NO_LARGER = {
 }  # fmt: skip
 
 
-def half_caches(graph: Graph) -> set[State]:
-    bounds = _Bounds()
+@dataclass(frozen=True)
+class HalfAttention:
+    """The powers of two that keep one token's attention within float16's range."""
+
+    shrink: float  # the query is divided by it, so that no score can overflow
+    boost: float  # the weights are multiplied by it: Arm takes those under 0.00006 for zero
+
+
+def half_precision(graph: Graph, scores: Mapping[Node, float]) -> tuple[set[State], dict[Node, HalfAttention]]:
+    """The caches that can be float16, and the attentions that can read them so. `scores` are their usual sizes."""
+    bounds, attentions = _Bounds(), {}
     stores = [node for node in graph.nodes if node.op is ops.store]
-    return {node.args[0] for node in stores if bounds.element(node.args[1]) <= _LIMIT}
+    caches = {node.args[0] for node in stores if bounds.element(node.args[1]) <= _LIMIT}
+    for node in (node for node in graph.nodes if node.op is ops.attend):
+        query, keys, values = node.args[:3]
+        if {keys.args[0], values.args[0]} <= caches and scores.get(node, math.inf) <= _LARGEST_SCORE:
+            largest = bounds.element(query) * max(1, bounds.element(keys.args[1]) * query.shape[-1])
+            shrink = _power_of_two(largest / _LIMIT)
+            boost = _LIMIT / _power_of_two(bounds.element(values.args[1]))
+            if shrink <= _MOST_SHRINK and boost >= _LEAST_BOOST:
+                attentions[node] = HalfAttention(shrink, boost)
+    least = min((half.boost for half in attentions.values()), default=1)  # one for all, which one constant undoes
+    return caches, {node: HalfAttention(half.shrink, least) for node, half in attentions.items()}
+
+
+def _power_of_two(number: float) -> float:
+    """The least that is at least `number`, and 1."""
+    return 2.0 ** math.ceil(math.log2(min(max(number, 1), 2.0**100)))
 
 
 class _Bounds:
@@ -44,7 +72,7 @@ class _Bounds:
         if node.fixed:
             return max(float(block.abs().max()) for block in row_blocks(node))
         op, args = node.op, node.args
-        if rms_normalized(node) or op == aten.layer_norm.default:
+        if rms_normalized(node) or op in (aten.layer_norm.default, ops.turn):
             return self.length(node)
         if op in _WITHIN_ONE:
             return 1.0
@@ -82,6 +110,6 @@ class _Bounds:
             return self.length(rows[0]) * self.element(args[1] if args[0] is rows[0] else args[0])
         if op == aten.add.Tensor and len(rows) == 2 and not node.kwargs:
             return self.length(rows[0]) + self.length(rows[1])
-        if op == aten.reshape.default and rows:
+        if op in (aten.reshape.default, ops.turn) and rows:
             return self.length(rows[0])
         return self.element(node) * math.sqrt(width)

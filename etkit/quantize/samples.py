@@ -76,6 +76,10 @@ def units(samples: Sequence[Inputs], prompter: Prompter) -> list[Tensor]:
     return within(samples) or within(_built_in(prompter))
 
 
+def synthetic_unit(prompter: Prompter) -> Tensor:
+    return read_prompt(next(_built_in(prompter)), prompter.media).units[0].data
+
+
 def _parts(inputs: Inputs, prompter: Prompter, length: int) -> Iterator[Inputs]:
     if prompter.media and prompter.media.input_name in inputs:
         yield inputs

@@ -9,6 +9,8 @@ from torch import Tensor
 from etkit.graph.evaluate import row_slices
 
 _SMALLEST_SCALE = 1e-12  # XNNPACK rejects a scale that is zero or subnormal
+_STEP = 0.34  # standard deviations between 16 levels, for the least error in normal weights
+_LEAST = 0.5  # of the step that would clip nothing: a row may not be normal after all
 _CLIPPING = (1.0, 0.94, 0.88, 0.82, 0.76, 0.68)  # the shares of a group's range that the scale search tries
 
 
@@ -47,7 +49,7 @@ class Quantized:
 
     @classmethod
     def pack(cls, scheme: Scheme, levels: Tensor, scales: Tensor) -> "Quantized":
-        data = levels.to(torch.int8)
+        data = levels.to(torch.int8).contiguous()
         if scheme.bits == 4:
             nibbles = (data + 8).view(torch.uint8)
             data = nibbles[:, 0::2] | nibbles[:, 1::2] << 4
@@ -60,11 +62,13 @@ class Quantized:
         """Dequantized, a block of rows at a time."""
         return (self.rows(rows).dequantized() for rows in row_slices(*self.data.shape))
 
+    def levels(self) -> Tensor:
+        if self.scheme.bits == 8:
+            return self.data
+        return torch.stack([self.data & 15, self.data >> 4], -1).view(torch.int8).flatten(1) - 8
+
     def dequantized(self) -> Tensor:
-        levels = self.data
-        if self.scheme.bits == 4:
-            levels = torch.stack([levels & 15, levels >> 4], -1).view(torch.int8) - 8
-        return (levels.reshape(*self.scales.shape, -1) * self.scales.float()[..., None]).flatten(1)
+        return self.levels().reshape(*self.scales.shape, -1).float().mul_(self.scales[..., None]).flatten(1)
 
 
 def to_levels(weight: Tensor, scales: Tensor, bits: int) -> Tensor:
@@ -84,8 +88,11 @@ def choose_scales(groups: Tensor, scheme: Scheme, importance: Tensor | None) -> 
     full_range = torch.maximum(low / -8, high / 7)
     if importance is None:
         return storable(full_range)
+    if not scheme.group:  # a rotated row is close to normal, so its best step is known
+        spread = groups.norm(dim=-1, keepdim=True) / groups.shape[-1] ** 0.5
+        return storable(torch.maximum(torch.minimum(_STEP * spread, full_range), full_range * _LEAST))
     best, least = full_range, torch.full_like(full_range, torch.inf)
-    for share in _CLIPPING if scheme.group else torch.linspace(1, 0.3, 15).tolist():
+    for share in _CLIPPING:
         scales = storable(full_range * share)
         error = to_levels(groups, scales, 4).mul_(scales).sub_(groups).square_().mul_(importance).sum(-1, keepdim=True)
         best, least = torch.where(error < least, scales, best), torch.minimum(error, least)

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from etkit.graph.build import Builder, rewrite
-from etkit.graph.ir import WEIGHT, Graph, Node
+from etkit.graph.evaluate import is_row_wise
+from etkit.graph.ir import Graph, Node
 
 aten: Any = torch.ops.aten
 
@@ -25,7 +26,7 @@ def divide_tables(graph: Graph) -> None:
 
     def divided(build: Builder, node: Node) -> Node | None:
         table = node.args[1] if node is head else node.args[0] if node.op == aten.embedding.default else None
-        if table is None or table.op != WEIGHT or table.shape[0] < 2 * FREQUENT:
+        if table is None or not table.fixed or not is_row_wise(table) or table.shape[0] < 2 * FREQUENT:
             return None
         return (_head if node is head else _lookup)(build, node, *_halves(build, table))
 

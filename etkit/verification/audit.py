@@ -17,11 +17,13 @@ from etkit.graph.ir import Graph, Node
 from etkit.lower.xnnpack.probe import Probe
 from etkit.quantize.plan import Plan
 from etkit.quantize.schemes import FLOAT, Quantized
+from etkit.quantize.survey import score_size
 from etkit.verification.metrics import FLOAT_TOLERANCE, Fault
 
 aten: Any = torch.ops.aten
 
 _ROWS = 24  # of a product's input, that are multiplied again
+_HALF_STEP = torch.finfo(torch.float16).eps
 _TIE = 1e-3  # of a step: an activation this close to halfway may be rounded either way
 
 
@@ -36,7 +38,7 @@ class Audit:
     def run(self, sequences: Sequence[Sequence[sweep.Inputs]], outputs: Sequence[Tensor]) -> float:
         """`outputs` are what the bundle's own file gave for these calls."""
         expected = sweep.sweep(self._graph, sequences, self._compute)
-        for found in (outputs, *self._probe.outputs):
+        for found in (outputs, self._probe.outputs()) if self._probe.parts else (outputs,):
             self._require("its result", _matrix(found), _matrix(expected))
         return self._largest
 
@@ -45,6 +47,8 @@ class Audit:
             self._numbers.setdefault(call, len(self._numbers))
         if node.op is ops.store and node.args[0] in self._plan.half_caches:
             self._store(node, calls)
+        elif node in self._plan.half_attention:
+            self._half_attention(node, calls)
         elif self._plan.scheme(node) == FLOAT:
             sweep.compute(node, calls)
         elif node.op == aten.embedding.default:
@@ -65,6 +69,7 @@ class Audit:
 
     def _store(self, node: Node, calls: Sequence[Call]) -> None:
         [stored], new = self._seen(node, calls), node.args[1]
+        stored = [halves.transpose(1, 2) for halves in stored]  # the file has a token's heads together
         expected = sweep.rows_of(calls, new)
         half = torch.finfo(torch.float16)
         rounding = (expected.abs() + half.smallest_normal) * half.eps / 2
@@ -73,6 +78,21 @@ class Audit:
             exact, call.values[new] = call.values[new], halves.float()
             sweep.compute(node, [call])
             call.values[new] = exact
+
+    def _half_attention(self, node: Node, calls: Sequence[Call]) -> None:
+        """For one token it is in float16, whose error follows the size of the scores. For many it is exact."""
+        [outputs], what = self._seen(node, calls), f"the attention of {node.module}"
+        sweep.compute(node, calls)
+        for call, output in zip(calls, outputs, strict=True):
+            found, expected = (tensor.flatten(2)[0] for tensor in (output, call.values[node]))
+            if len(found) == 1:
+                size = score_size(*(call.values[source] for source in node.args[:2]))
+                error = float((found - expected).norm() / expected.norm().clamp(min=1e-20))
+                if not error <= FLOAT_TOLERANCE + _HALF_STEP * (1 + size):
+                    raise Fault(f"the written file differs from its graph in {what} (error {error:.2g})")
+            else:
+                self._require(what, found, expected)
+            call.values[node] = output
 
     def _product(self, node: Node, calls: Sequence[Call]) -> None:
         inputs, outputs = self._seen(node, calls)

@@ -16,7 +16,8 @@ from etkit.lower.xnnpack.plan import constant_plan, execution_plan
 from etkit.lower.xnnpack.probe import Written
 from etkit.progress import Advance
 from etkit.pte.file import Writer
-from etkit.quantize.plan import Plan, matrix_size
+from etkit.quantize.matrices import matrix_size
+from etkit.quantize.plan import Plan
 
 
 def write(

@@ -1,11 +1,9 @@
 """What is known while one graph becomes one method."""
 
-import collections
 from collections.abc import Callable
 from typing import Any
 
 import sympy
-import torch
 
 from etkit.graph.dims import LENGTH
 from etkit.graph.evaluate import fold
@@ -23,10 +21,7 @@ class Lowering:
         self.quantization = quantization
         self.is_decoder = bool(graph.states)
         self.values = {node: Value(node.shape, node.dtype) for node in graph.inputs}
-        self.users: dict[Node, list[Node]] = collections.defaultdict(list)
-        for node in graph.nodes:
-            for source in node.inputs():
-                self.users[source].append(node)
+        self.users = graph.users()
         # The steps that round, for a probe: a product's input and output, and what goes into a float16 cache.
         self.rounded: dict[Node, tuple[Value, ...]] = {}
         self._output = graph.output
@@ -54,8 +49,7 @@ class Lowering:
         return self._shared[key]
 
     def state(self, state: State) -> Value:
-        dtype = torch.float16 if state in self.quantization.half_caches else state.dtype
-        return self.once(state, lambda: Value(state.shape, dtype, persistent=True))
+        return self.once(state, lambda: Value(state.shape, state.dtype, persistent=True))
 
     def start(self, position: Node) -> sympy.Symbol:
         """START, read from the positions when it is first needed."""

@@ -74,6 +74,10 @@ class Jump:
     target: int = 0
 
 
+Step = Kernel | Delegate | Jump
+RESIZE = "aten::empty.out"
+
+
 @dataclass
 class Method:
     """XNNPACK nodes gather in one delegate until something outside needs a result of theirs."""
@@ -81,7 +85,7 @@ class Method:
     writer: Writer
     bounds: dict[sympy.Symbol, int]
     inputs: list[Value] = field(default_factory=list)
-    steps: list[Kernel | Delegate | Jump] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
     symbols: dict[sympy.Symbol, Scalar] = field(default_factory=dict)
     _known: dict[Any, Any] = field(default_factory=dict)  # scalars and views that every path to here has computed
     _pending: dict[Value, XnnNode] = field(default_factory=dict)
@@ -145,7 +149,7 @@ class Method:
 
     def resize(self, value: Value) -> None:
         """Give `value` its shape for this call: `empty` resizes its output, and leaves the bytes alone."""
-        self.steps.append(Kernel("aten::empty.out", [[*map(self.scalar, value.shape)], None, value, value]))
+        self.steps.append(Kernel(RESIZE, [[*map(self.scalar, value.shape)], None, value, value]))
 
     def redirect(self, result: Value, target: Value) -> None:
         """Have the open delegate write `result`, which nothing has used yet, to `target`."""

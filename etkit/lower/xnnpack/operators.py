@@ -11,7 +11,9 @@ from etkit.graph import dims, ops
 from etkit.graph.dims import Dim
 from etkit.graph.evaluate import fold
 from etkit.graph.ir import Node
-from etkit.lower.xnnpack import attention, kernels, matrices, nodes, states
+from etkit.graph.rotation import Rotation
+from etkit.lower.xnnpack import attention, cache, kernels, matrices, nodes, states
+from etkit.lower.xnnpack.delta_rule import delta_rule
 from etkit.lower.xnnpack.lowering import Lowering
 from etkit.lower.xnnpack.method import Method, Value
 from etkit.lower.xnnpack.nodes import binary, unary
@@ -26,10 +28,10 @@ _RULES: dict[Any, Rule] = {
     aten.linear.default: matrices.linear,
     aten.embedding.default: matrices.embedding,
     ops.attend: attention.attend,
-    ops.store: states.store,
+    ops.store: cache.store,
     ops.recall: states.recall,
     ops.keep: states.keep,
-    ops.delta_rule: states.delta_rule,
+    ops.delta_rule: delta_rule,
 }
 # Rules for nodes whose tensors XNNPACK can hold.
 _FLOAT_RULES: dict[Any, Rule] = {}
@@ -174,6 +176,16 @@ def _layer_norm(
     for kind, parameter in (("Multiply", weight), ("Add", bias)):
         value = value if parameter is None else binary(method, kind, value, lowering.value(parameter))
     return value
+
+
+@_float_rule(ops.turn)
+def _turn(lowering: Lowering, node: Node, x: Node, rotation: Rotation, axis: int) -> Value:
+    method, (first, *second) = lowering.method, rotation.factors()
+    runs = dims.plain(math.prod(x.shape[:-1]) * (x.shape[-1] // math.prod(rotation.sizes)))
+    value = nodes.linear(method, nodes.reshape(method, lowering.value(x), (runs, *rotation.sizes[::-1])), first.T)
+    for factor in second:
+        value = nodes.linear(method, nodes.permute(method, value, (0, 2, 1)), factor.T)
+    return nodes.reshape(method, value, node.shape)
 
 
 @_float_rule(aten.matmul.default)

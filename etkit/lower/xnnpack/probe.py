@@ -1,19 +1,20 @@
 """Look inside a written method while the runtime computes it.
 
 A probe is the method's own steps over the file's own data, with further outputs: what goes into each quantized
-product, what comes out of it, and what goes into each float16 cache.
+product, what comes out of it, and what goes into each float16 cache. It runs a few layers at a time.
 """
 
+import collections
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from etkit.graph import dims
 from etkit.graph.ir import Node
+from etkit.lower.xnnpack.excerpts import excerpts
 from etkit.lower.xnnpack.lowering import Lowering
 from etkit.lower.xnnpack.method import Value
 from etkit.lower.xnnpack.plan import execution_plan
@@ -21,7 +22,7 @@ from etkit.pte.file import Layout, Variant
 from etkit.pte.native import load_program
 from etkit.quiet import muted
 
-_MOST_BYTES = 1 << 29  # that one probe hands out; a large model takes several, each for some of its layers
+_MOST_BYTES = 1 << 28  # that a probe hands out at a time
 
 Calls = Sequence[Sequence[Tensor]]
 
@@ -35,66 +36,53 @@ class Written:
 
 
 class Probe:
-    """What a method computes for `calls`, at the nodes that round. Ask for them in the graph's order."""
+    """What a method computes for `calls`, at the nodes that round. Each can be asked for once."""
 
     def __init__(self, path: Path, name: str, lowering: Lowering, calls: Calls) -> None:
-        self._path, self._calls, self._lowering = path, calls, lowering
-        self.parts = {f"{name}_{index}": nodes for index, nodes in enumerate(_divided(lowering, calls))}
-        self.outputs: list[list[Tensor]] = []  # the method's own, from each part that has run
-        self._seen: dict[Node, list[list[Tensor]]] = {}
+        self._path, self._lowering = path, lowering
+        method = lowering.method
+        axis = method.inputs[0].shape.index(dims.LENGTH) if dims.LENGTH in method.inputs[0].shape else 0
+        lengths = [method.bounds[dims.LENGTH], *(inputs[0].shape[axis] for inputs in calls)]
 
-    def taps(self, part: str) -> list[Value]:
-        return list(dict.fromkeys(value for node in self.parts[part] for value in self._lowering.rounded[node]))
+        def cost(value: Value) -> float:
+            sizes = (math.prod(dims.evaluate(dim, {dims.LENGTH: n}) for dim in value.shape) for n in lengths)
+            return sum(sizes) * value.dtype.itemsize / _MOST_BYTES
+
+        wanted = [*(value for values in lowering.rounded.values() for value in values), lowering.output]
+        parts = excerpts(method, dict.fromkeys(wanted), cost) if lowering.rounded else []
+        self.parts = {f"{name}_{index}": part for index, part in enumerate(parts)}
+        self._uses = collections.Counter([*wanted, *(value for part in parts for value in part.method.inputs)])
+        self._contents = {value: [inputs[index] for inputs in calls] for index, value in enumerate(method.inputs)}
+        self._waiting: Iterator[str] = iter(self.parts)
 
     def seen(self, node: Node) -> list[list[Tensor]]:
         """For each of the node's values in `Lowering.rounded`, its contents in each call."""
-        if node not in self._seen:
-            self._seen.clear()
-            self._run(next(part for part, nodes in self.parts.items() if node in nodes))
-        return self._seen[node]
+        return [self._take(value) for value in self._lowering.rounded[node]]
 
-    def _run(self, part: str) -> None:
-        program = load_program(self._path)
+    def outputs(self) -> list[Tensor]:
+        """The method's own result in each call."""
+        return self._take(self._lowering.output)
+
+    def _take(self, value: Value) -> list[Tensor]:
+        while value not in self._contents:
+            self._run(next(self._waiting))
+        self._uses[value] -= 1
+        return self._contents[value] if self._uses[value] else self._contents.pop(value)
+
+    def _run(self, name: str) -> None:
+        program, part = load_program(self._path), self.parts[name]
         with muted(2):
-            method = program.load_method(part)
-        results = [method.call([tensor.contiguous() for tensor in inputs]) for inputs in self._calls]
-        output, *tapped = (list(values) for values in zip(*results, strict=True))
-        contents = dict(zip(self.taps(part), tapped, strict=True))
-        self._seen = {node: [contents[value] for value in self._lowering.rounded[node]] for node in self.parts[part]}
-        self.outputs.append(output)
+            method = program.load_method(name)
+        calls = zip(*map(self._take, part.method.inputs), strict=True)
+        results = [method.call([tensor.contiguous() for tensor in inputs]) for inputs in calls]
+        self._contents |= dict(zip(part.results, map(list, zip(*results, strict=True)), strict=True))
 
 
 def write_probes(written: Written, calls: Mapping[str, Calls], path: Path) -> dict[str, Probe]:
     """A probe for each method that `calls` has calls of."""
-    probes, plans, variant = {}, [], Variant(written.layout)
-    for name, lowering in written.methods.items():
-        if name in calls:
-            probe = probes[name] = Probe(path, name, lowering, calls[name])
-            for part in probe.parts:
-                outputs = [lowering.output, *probe.taps(part)]
-                plans.append(execution_plan(part, lowering.method, outputs, variant.delegate))
-    if plans:
-        variant.write(path, plans)
+    probes = {name: Probe(path, name, written.methods[name], calls[name]) for name in written.methods if name in calls}
+    variant = Variant(written.layout)
+    parts = [item for probe in probes.values() for item in probe.parts.items()]
+    if parts:
+        variant.write(path, [execution_plan(name, part.method, part.results, variant.delegate) for name, part in parts])
     return probes
-
-
-def _divided(lowering: Lowering, calls: Calls) -> list[list[Node]]:
-    first = lowering.method.inputs[0].shape
-    axis = first.index(dims.LENGTH) if dims.LENGTH in first else 0
-    lengths = [lowering.method.bounds[dims.LENGTH], *(inputs[0].shape[axis] for inputs in calls)]
-    parts: list[list[Node]] = []
-    counted: set[Value] = set()
-    room = 0
-    for node, values in lowering.rounded.items():
-        size = sum(_bytes(value, length) for value in values if value not in counted for length in lengths)
-        if not parts or size > room:
-            parts.append([])
-            room = _MOST_BYTES
-        parts[-1].append(node)
-        room -= size
-        counted.update(values)
-    return parts
-
-
-def _bytes(value: Value, length: int) -> int:
-    return math.prod(dims.evaluate(dim, {dims.LENGTH: length}) for dim in value.shape) * torch.float32.itemsize

@@ -1,0 +1,57 @@
+"""The matrices of a graph: which nodes have one, and what it is called."""
+
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from etkit.graph.ir import CONSTANT, WEIGHT, Graph, Node
+
+aten: Any = torch.ops.aten
+
+
+def matrix_of(node: Node) -> Node | None:
+    """The matrix of a linear layer or an embedding, if it is made of one of the checkpoint's."""
+    if node.op not in (aten.linear.default, aten.embedding.default):
+        return None
+    matrix = node.args[node.op == aten.linear.default]
+    return matrix if matrix.fixed and len(stored_matrices(matrix)) == 1 else None
+
+
+def stored_matrices(matrix: Node) -> list[Any]:
+    return [weight for weight in matrix.weights() if weight.dim() > 1]
+
+
+def matrix_key(node: Node) -> str:
+    """Names a matrix across graphs. Tied layers have the same key."""
+    matrix = matrix_of(node)
+    assert matrix is not None
+    return _describe(matrix)
+
+
+def _describe(arg: Any) -> str:
+    if not isinstance(arg, Node):
+        return str(arg)
+    if arg.op == CONSTANT:
+        return _digest(arg)
+    return arg.args[0].key if arg.op == WEIGHT else f"{arg.op}({', '.join(map(_describe, arg.args))})"
+
+
+@functools.lru_cache(4096)
+def _digest(constant: Node) -> str:
+    return str(hash(tuple(constant.args[0].flatten().tolist())))
+
+
+def matrix_size(node: Node) -> int:
+    matrix = matrix_of(node)
+    return math.prod(matrix.shape) if matrix else 0
+
+
+def users_by_matrix(graphs: Iterable[Graph]) -> dict[str, list[Node]]:
+    """Linear layers come first: a tied table follows its head."""
+    users: dict[str, list[Node]] = {}
+    for node in (node for graph in graphs for node in graph.nodes if matrix_of(node)):
+        users.setdefault(matrix_key(node), []).append(node)
+    return {key: sorted(nodes, key=lambda node: node.op != aten.linear.default) for key, nodes in users.items()}

@@ -1,0 +1,28 @@
+"""The few layers of a decoder that int4 would harm out of all proportion."""
+
+from collections.abc import Mapping
+
+import torch
+
+from etkit.graph.ir import Graph
+from etkit.quantize.matrices import matrix_key, matrix_of
+from etkit.quantize.streams import stream_nodes
+from etkit.quantize.survey import Channels
+
+_UNBALANCED = 3  # times the noise of a balanced input
+_WRITERS_A_BLOCK, _FEWEST_BLOCKS = 2, 12
+
+
+def sensitive_modules(graph: Graph, surveyed: Mapping[str, Channels]) -> set[str]:
+    """A deep model's first block, whose error all others inherit; and layers that write huge values to the stream."""
+    layers = [node for node in graph.nodes if node.op == torch.ops.aten.linear.default and matrix_of(node)]
+    stream = stream_nodes(graph)
+    writers = [layer for layer in layers if layer in stream]
+    sensitive = set()
+    if len(writers) >= _WRITERS_A_BLOCK * _FEWEST_BLOCKS:
+        sensitive.update(layers[: layers.index(writers[_WRITERS_A_BLOCK - 1]) + 1])
+    for layer in writers:
+        channels = surveyed.get(matrix_key(layer))
+        if channels and channels.imbalance() > _UNBALANCED:
+            sensitive.add(layer)
+    return {layer.module for layer in sensitive}
