@@ -55,13 +55,11 @@ class Quantization:
 
     def _survey(self, quantized: set[str]) -> None:
         methods, limits = self._methods, self._methods.limits
+        length, size = min(_SURVEYED_LENGTH, limits.stock_context), min(_SURVEYED_LENGTH // 2, limits.max_input_length)
         sequences = []
         for turns in samples.built_in_texts()[:_SURVEYED_TEXTS]:
-            ids = self._prompter.raw(" ".join(turns)[:400])["input_ids"][
-                :, : min(_SURVEYED_LENGTH, limits.stock_context)
-            ]
+            ids = self._prompter.raw(" ".join(turns)[:400])["input_ids"][:, :length]
             inputs = run(methods.decoder["token_embedding"], ids) if methods.media else ids
-            size = min(_SURVEYED_LENGTH // 2, limits.max_input_length)
             sequences.append(list(zip(inputs.split(size, 1), torch.arange(ids.shape[1]).split(size), strict=True)))
         self._surveyed = survey(methods.stateful, sequences, quantized)
         for graph in methods.encoder.values():
