@@ -20,6 +20,7 @@ class Lowering:
         self.method = Method(writer, {LENGTH: graph.max_length})
         self.quantization = quantization
         self.is_decoder = bool(graph.states)
+        self.head = graph.head()
         self.values = {node: Value(node.shape, node.dtype) for node in graph.inputs}
         self.users = graph.users()
         # The steps that round, for a probe: a product's input and output, and what goes into a float16 cache.

@@ -9,15 +9,19 @@ from etkit.graph.evaluate import fold
 from etkit.graph.ir import Node
 from etkit.lower.xnnpack import nodes
 from etkit.lower.xnnpack.lowering import Lowering
-from etkit.lower.xnnpack.method import Value
+from etkit.lower.xnnpack.method import Method, Value
 from etkit.quantize.schemes import FLOAT, Quantized
 from etkit.quantize.vocabulary import is_frequent_part
+
+_SHORTEST_PART, _MOST_PARTS = 128, 8
 
 
 def linear(lowering: Lowering, node: Node, x: Node, weight: Node, bias: Node | None = None) -> Value | None:
     if not _has_fixed_weights(node):
         return None
     method, plan, value = lowering.method, lowering.quantization, lowering.value(x)
+    if plan.bits == FLOAT.bits and lowering.is_decoder and node is not lowering.head:
+        return _in_parts(method, value, fold(weight), _bias([node]))
     if plan.scheme(node) == FLOAT:
         return nodes.linear(method, value, plan.matrix(node), _bias([node]))
     layers = [
@@ -45,6 +49,22 @@ def linear(lowering: Lowering, node: Node, x: Node, weight: Node, bias: Node | N
         ):
             lowering.values[layer] = nodes.narrow(method, product, len(layer.shape) - 1, start, layer.shape[-1])
     return lowering.values[node]
+
+
+def _in_parts(method: Method, x: Value, matrix: torch.Tensor, bias: torch.Tensor | None) -> Value:
+    """A float product as a sum of shorter ones, which round less than XNNPACK's one running sum.
+
+    Later layers can magnify that rounding past the float tolerance, as GPT-2's do. A head has none, and stays whole
+    to share a table's bytes.
+    """
+    total, start = None, 0
+    for columns in matrix.split(max(_SHORTEST_PART, matrix.shape[1] // _MOST_PARTS), 1):
+        part = nodes.narrow(method, x, len(x.shape) - 1, start, columns.shape[1])
+        product = nodes.linear(method, part, columns, None if total else bias)
+        total = nodes.binary(method, "Add", total, product) if total else product
+        start += columns.shape[1]
+    assert total
+    return total
 
 
 def _stacked(matrices: list[Any]) -> Quantized:
