@@ -35,7 +35,7 @@ SCHEMES: dict[str, dict[str, Any]] = {
 
 def exported(folder: Path, recipe: str, scheme: str) -> Path:
     bundle = folder / f"{recipe} {scheme}"
-    return bundle if bundle.exists() else etkit.export(recipe, output=bundle, **SCHEMES[scheme])
+    return bundle if bundle.exists() else etkit.export(recipe, output=bundle, check=False, **SCHEMES[scheme])
 
 
 def row(*cells: object) -> None:
