@@ -1,6 +1,6 @@
-"""Time SmolLM2-135M in etkit and in its peers, taking turns in one run, and draw the README's chart.
+"""Time a SmolLM2 in etkit and in its peers, taking turns in one run, and draw the README's chart.
 
-python scripts/compare.py FOLDER [--llama-cpp LLAMA_CPP_CHECKOUT] [--chart docs/speed.svg]
+python scripts/compare.py FOLDER [--model ORG/NAME] [--llama-cpp LLAMA_CPP_CHECKOUT] [--chart docs/speed.svg]
 
 FOLDER has the peers' exports, from peers.py. etkit's are kept there too: delete them to export again.
 Every side uses all cores.
@@ -98,12 +98,13 @@ def draw(rows: dict[str, dict[str, float]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--llama-cpp", type=Path)
     parser.add_argument("--chart", type=Path)
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     for scheme in ("int4", "int8"):
-        options = ["--recipe", "smollm2", "--quantize", scheme, "-o", args.folder / f"etkit {scheme}", "--force"]
+        options = ["--model", args.model, "--quantize", scheme, "-o", args.folder / f"etkit {scheme}", "--force"]
         if not (record := args.folder / f"etkit {scheme}/export.json").exists():
             record.write_text(json.dumps(measured([*ETKIT, "export", *options])))
     exports = {file.parent.name: json.loads(file.read_bytes()) for file in sorted(args.folder.glob("*/export.json"))}
@@ -116,7 +117,7 @@ def main() -> None:
     turns = {name: pte_turn(file) for name, file in programs.items()}
     if args.llama_cpp:
         turns["llama.cpp"] = functools.partial(llama_cpp_turn, args.llama_cpp, files["llama.cpp"])
-    reference = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     turns["transformers"], rows["transformers"] = functools.partial(transformers_turn, reference), {}
     runs = collections.defaultdict(list)
     for _ in range(args.rounds):

@@ -1,6 +1,6 @@
-"""Export SmolLM2-135M-Instruct with each peer, once: the results and their times are kept for compare.py.
+"""Export a SmolLM2 with each peer, once: the results and their times are kept for compare.py.
 
-python scripts/peers.py FOLDER --optimum-python PEER_ENV/bin/python --llama-cpp LLAMA_CPP_CHECKOUT
+python scripts/peers.py FOLDER --optimum-python PEER_ENV/bin/python --llama-cpp LLAMA_CPP_CHECKOUT [--model ORG/NAME]
 """
 
 import argparse
@@ -43,9 +43,9 @@ def peer_method(path: Path) -> tuple[Callable[[Tensor, int], Tensor], int]:
     return call, meta.input_tensor_meta(0).sizes()[1]
 
 
-def optimum(folder: Path, python: Path) -> dict[str, float]:
+def optimum(folder: Path, model: str, python: Path) -> dict[str, float]:
     options = "--task text-generation --recipe xnnpack --use_custom_sdpa --use_custom_kv_cache"
-    command = [python.with_name("optimum-cli"), "export", "executorch", "--model", MODEL, *options.split()]
+    command = [python.with_name("optimum-cli"), "export", "executorch", "--model", model, *options.split()]
     return measured(
         [*command, "--qlinear", "8da4w", "--qembedding", "8w", "--max_seq_len", CONTEXT, "--output_dir", folder]
     )
@@ -80,14 +80,15 @@ def llama_cpp(folder: Path, source: Path, checkout: Path) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--optimum-python", type=Path, help="the Python of an environment with the `peer` group")
     parser.add_argument("--llama-cpp", type=Path, help="a llama.cpp checkout, built natively into build/")
     args = parser.parse_args()
     source = Path(
-        snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*")
+        snapshot_download(args.model, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*")
     )
     jobs = {
-        "optimum": args.optimum_python and (lambda folder: optimum(folder, args.optimum_python)),
+        "optimum": args.optimum_python and (lambda folder: optimum(folder, args.model, args.optimum_python)),
         "llama.cpp": args.llama_cpp and (lambda folder: llama_cpp(folder, source, args.llama_cpp)),
         "export_llm": lambda folder: export_llm(folder, source),
     }
