@@ -73,6 +73,12 @@ def test_smollm2_in_int4(bundle):
     assert all(case["kl"] < 0.25 for case in verdict["cases"] if case["name"] in ("chat", "tool call"))
 
 
+@pytest.mark.parametrize(("name", "most"), [(SMOLLM2, 0.2), (GPT2, 0.1)])
+def test_int4_without_calibration_passes_its_check(name, most, bundle):
+    """Rounding to nearest does badly in a turned stream; and GPT-2's outliers need turning somewhere."""
+    assert etkit.load(bundle(name, quantize="int4", calibration="none")).manifest.fidelity["kl"] < most
+
+
 def test_a_bad_int4_build_is_refused(tmp_path):
     """Pitfall 14."""
     rules = [{"match": "*_proj", "quantize": "int4", "group": 0}]

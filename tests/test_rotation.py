@@ -67,7 +67,7 @@ class Block(nn.Module):
 KINDS = ["before", "scaled", "flat", "both", "on the output", "on the sum", "gated", "twice"]
 
 
-def rotated(seed, kinds):
+def rotated(seed, kinds, turn_streams=True):
     """A random model, inputs with two huge channels, its rotated graph, and what its layers saw before."""
     choices = random.Random(seed)
     torch.manual_seed(seed)
@@ -80,13 +80,13 @@ def rotated(seed, kinds):
     attach(model, readers_of(model), torch.float32)
     graph = trace(model, [((1, LENGTH, width), torch.float32)], range(1, 21), model)
     before = survey(graph, [[[x]]], users_by_matrix([graph])).inputs
-    rotate(graph, before)
+    rotate(graph, before, turn_streams)
     return x, expected, graph, before
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_a_rotated_graph_and_its_file_equal_the_model(seed, tmp_path):
-    x, expected, graph, _ = rotated(seed, KINDS)
+    x, expected, graph, _ = rotated(seed, KINDS, turn_streams=seed % 4 > 0)
     xnnpack.write(tmp_path / "a.pte", {"forward": graph}, {}, Plan(Recipe(quantize="none"), [graph], [], tmp_path), abs)
     method = load_program(tmp_path / "a.pte").load_method("forward")
     for found in (run(graph, x), method.call([x])[0], method.call([x[:, :1].clone()])[0]):

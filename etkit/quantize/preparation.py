@@ -46,7 +46,7 @@ class Quantization:
                 for graph in decoders:
                     self._rewrite(graph)
                 for graph in encoders:
-                    rotate(graph, self._surveyed.inputs)
+                    self._rotate(graph)
         self.plan = Plan(recipe, decoders, encoders, scratch, sensitive)
         if recipe.quantize != "none":
             attentions = [node for node in methods.stateful.nodes if node.op is ops.attend]
@@ -65,8 +65,11 @@ class Quantization:
         for graph in methods.encoder.values():
             self._surveyed.inputs |= survey(graph, [[[samples.synthetic_unit(self._prompter)]]], quantized).inputs
 
+    def _rotate(self, graph: Graph) -> None:
+        rotate(graph, self._surveyed.inputs, turn_streams=self._family.recipe.calibration != "none")
+
     def _rewrite(self, graph: Graph) -> None:
-        rotate(graph, self._surveyed.inputs)
+        self._rotate(graph)
         if self._family.recipe.quantize == "int4":
             divide_tables(graph)
 

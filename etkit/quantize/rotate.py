@@ -49,9 +49,13 @@ class _Change:
     scales: Tensor | None
 
 
-def rotate(graph: Graph, surveyed: Mapping[str, Channels]) -> None:
-    """Rewrite `graph` in place. `surveyed` has the inputs of the quantized layers, in all of the model's graphs."""
-    rewriter = _Rewriter(graph, surveyed)
+def rotate(graph: Graph, surveyed: Mapping[str, Channels], turn_streams: bool = True) -> None:
+    """Rewrite `graph` in place. `surveyed` has the inputs of the quantized layers, in all of the model's graphs.
+
+    In a turned stream, the error of every weight meets the stream's loudest channels. Calibration steers the error
+    away from them. int4 that is rounded to nearest can't, and does better without `turn_streams`.
+    """
+    rewriter = _Rewriter(graph, surveyed, stream_nodes(graph) if turn_streams else set())
     for node in graph.nodes:
         rewriter.visit(node)
     rewritten = rewriter.build.graph(graph.inputs, rewriter.plain[graph.output], graph.max_length)
@@ -61,11 +65,11 @@ def rotate(graph: Graph, surveyed: Mapping[str, Channels]) -> None:
 class _Rewriter:
     """Builds each node as it was, and turned too where it can be. Whatever then goes unused is dropped."""
 
-    def __init__(self, graph: Graph, surveyed: Mapping[str, Channels]) -> None:
+    def __init__(self, graph: Graph, surveyed: Mapping[str, Channels], stream: set[Node]) -> None:
         self.build = Builder()
         self.plain = {node: node for node in graph.inputs}
         self._turned: dict[Node, _Turned] = {}
-        self._surveyed, self._stream = surveyed, stream_nodes(graph)
+        self._surveyed, self._stream = surveyed, stream
         self._head = graph.head() if graph.states else None
         self._constants: dict[Any, Node] = {}
         self._makes_values: dict[Node, Rotation] = {}
