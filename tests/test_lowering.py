@@ -7,11 +7,13 @@ from helpers import token_ids
 from hypothesis import given, settings, strategies
 
 import etkit
+from etkit.checkpoint.weights import attach, readers_of
 from etkit.graph.dims import LENGTH
 from etkit.graph.trace import trace
 from etkit.lower import xnnpack
 from etkit.lower.xnnpack.memory import Lifetime, place
 from etkit.pte.native import load_program
+from etkit.pte.summary import summarize
 from etkit.quantize.plan import Plan
 from etkit.recipe import Recipe
 
@@ -63,6 +65,18 @@ def test_tensors_that_are_alive_together_never_overlap(tensors):
             (offsets[key], offsets[key] + life.size) for key, life in lives.items() if life.first <= step <= life.last
         )
         assert all(end <= start for (_, end), (start, _) in zip(alive, [*alive[1:], (total, 0)], strict=False))
+
+
+def test_no_delegate_of_a_large_encoder_holds_all_its_weights(tmp_path):
+    """The runtime holds a delegate's weights twice while it packs them."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(1536, 1536) for _ in range(6)))  # 9 MB each
+    x = torch.randn(1, 3, 1536)
+    expected = model(x).detach()
+    attach(model, readers_of(model), torch.float32)
+    graph = trace(model, [((1, 3, 1536), torch.float32)], range(1, 2), model)
+    xnnpack.write(tmp_path / "a.pte", {"forward": graph}, {}, Plan(Recipe(quantize="none"), [], [graph], tmp_path), abs)
+    assert summarize(tmp_path / "a.pte").methods["forward"].delegate_calls == 3
+    torch.testing.assert_close(load_program(tmp_path / "a.pte").load_method("forward").call([x])[0], expected)
 
 
 def test_same_logits_as_executorchs_whole_graph_lowering(bundle, tmp_path):

@@ -20,6 +20,7 @@ def linear(lowering: Lowering, node: Node, x: Node, weight: Node, bias: Node | N
     if not _has_fixed_weights(node):
         return None
     method, plan, value = lowering.method, lowering.quantization, lowering.value(x)
+    method.flush_if_heavy()
     if plan.bits == FLOAT.bits and lowering.is_decoder and node is not lowering.head:
         return _in_parts(method, value, fold(weight), _bias([node]))
     if plan.scheme(node) == FLOAT:
@@ -35,7 +36,7 @@ def linear(lowering: Lowering, node: Node, x: Node, weight: Node, bias: Node | N
         return lowering.values[node]
     # For one token, overheads count. Layers with one input become one product, in a delegate of their own: the
     # delegates between them then hold no weights, so all layers share them and they stay in the processor's cache.
-    method.flush()
+    value = lowering.values[x] = nodes.finished(method, value)
     rows, products = nodes.quantize_rows(method, value), []
     # The parts of a head stay apart, so that they can share their bytes with the parts of the table.
     groups = {layer: (plan.scheme(layer), is_frequent_part(layer.args[1])) for layer in layers}

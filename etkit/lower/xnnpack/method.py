@@ -15,6 +15,7 @@ from etkit.graph.ir import leaves
 from etkit.pte.file import Writer
 from etkit.pte.schema import Json
 
+_MOST_WEIGHT_BYTES = 1 << 24
 _SCALAR_KERNELS = {
     "Add": "add", "Mul": "mul", "FloorDiv": "floordiv", "CleanDiv": "floordiv", "Mod": "mod", "PythonMod": "mod",
     "Max": "sym_max", "Min": "sym_min",
@@ -102,11 +103,22 @@ class Method:
     def is_pending(self, value: Value) -> bool:
         return value in self._pending
 
+    def maker(self, value: Value, kind: str) -> XnnNode | None:
+        """The node that computes `value`, if it is of this kind and in the open delegate."""
+        node = self._pending.get(value)
+        return node if node and node.kind == kind else None
+
     def flush(self) -> None:
         """Close the open delegate."""
         if self._pending:
             self.steps.append(Delegate(list(self._pending.values())))
             self._pending = {}
+
+    def flush_if_heavy(self) -> None:
+        """The runtime reads all of a delegate's weights before it packs any, and so holds them twice for a time."""
+        packed = (value.packed for node in self._pending.values() for value in node.inputs.values() if value.packed)
+        if sum(entry["data"][1] for entry in packed if "data" in entry) > _MOST_WEIGHT_BYTES:
+            self.flush()
 
     def kernel(self, name: str, *args: Any, out: Value | Sequence[Value]) -> Any:
         """Call an operator's out variant, whose last arguments and results are `out`."""

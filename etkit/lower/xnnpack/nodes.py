@@ -44,8 +44,32 @@ def reshape(method: Method, x: Value, shape: Shape) -> Value:
         return x
     if not method.is_pending(x) or sum(map(dims.is_dynamic, shape)) > 1 or not 0 < len(shape) <= MAX_RANK:
         return method.view(x, shape)
+    if heads := _narrowed_in_heads(method, x, shape):
+        return heads
     output = Value(tuple(shape), x.dtype)
     return method.xnn("StaticReshape", {"input_id": x}, output, num_dims=len(shape), new_shape=_inferred(shape))
+
+
+def _narrowed_in_heads(method: Method, x: Value, shape: Shape) -> Value | None:
+    """Columns of a finished tensor, divided into heads, are some heads of a view of it."""
+    axis, size = len(x.shape) - 1, shape[-1]
+    columns = narrowed_from(method, x, axis)
+    if columns is None or tuple(shape[:-2]) != x.shape[:-1] or any(map(dims.is_dynamic, shape[-2:])):
+        return None
+    whole, start = columns
+    if method.is_pending(whole) or whole.constant or dims.is_dynamic(whole.shape[-1]):
+        return None
+    if start % size or whole.shape[-1] % size:
+        return None
+    heads = method.view(whole, (*x.shape[:-1], whole.shape[-1] // size, size))
+    return narrow(method, heads, axis, start // size, shape[-2])
+
+
+def finished(method: Method, x: Value) -> Value:
+    """Close the open delegate. If `x` is a reshape there, a view takes its place."""
+    last = method.maker(x, "StaticReshape")
+    method.flush()
+    return method.view(last.inputs["input_id"], x.shape) if last else x
 
 
 def permute(method: Method, x: Value, order: Sequence[int]) -> Value:
@@ -60,6 +84,14 @@ def narrow(method: Method, x: Value, axis: int, start: int, size: int) -> Value:
     offsets = [start if index == axis else 0 for index in range(len(shape))]
     options = {"num_dims": len(shape), "offsets": offsets, "sizes": _inferred(shape)}
     return method.xnn("StaticSlice", {"input_id": x}, Value(shape, x.dtype), **options)
+
+
+def narrowed_from(method: Method, x: Value, axis: int) -> tuple[Value, int] | None:
+    """The tensor of which the open delegate takes `x` as a part along `axis`, and where that starts."""
+    node = method.maker(x, "StaticSlice")
+    if node is None or node.inputs["input_id"].shape[axis] == x.shape[axis]:
+        return None
+    return node.inputs["input_id"], node.options["offsets"][axis]
 
 
 def concatenate(method: Method, parts: Sequence[Value], axis: int) -> Value:

@@ -12,7 +12,7 @@ from etkit.graph.dims import Dim
 from etkit.graph.evaluate import fold
 from etkit.graph.ir import Node
 from etkit.graph.rotation import Rotation
-from etkit.lower.xnnpack import attention, cache, kernels, matrices, nodes, states
+from etkit.lower.xnnpack import attention, cache, kernels, matrices, nodes, rotary, states
 from etkit.lower.xnnpack.delta_rule import delta_rule
 from etkit.lower.xnnpack.lowering import Lowering
 from etkit.lower.xnnpack.method import Method, Value
@@ -36,7 +36,6 @@ _RULES: dict[Any, Rule] = {
 # Rules for nodes whose tensors XNNPACK can hold.
 _FLOAT_RULES: dict[Any, Rule] = {}
 
-_WIDEST_ROTATION = 128
 _PARTIAL_SUMS = 32
 
 _UNARY = {
@@ -92,6 +91,8 @@ def _binary(lowering: Lowering, node: Node, left: Any, right: Any, alpha: float 
         return None
     if _BINARY[node.op] in ("Multiply", "Div") and right == 1:
         return lowering.value(left)
+    if node.op == aten.add.Tensor and (turned := rotary.of_all_heads(lowering, node)):
+        return turned
     return binary(lowering.method, _BINARY[node.op], _operand(lowering, left), _operand(lowering, right))
 
 
@@ -221,18 +222,6 @@ def _slice(lowering: Lowering, node: Node, x: Node, axis: int, start: Dim, end: 
 
 @_float_rule(aten.cat.default)
 def _cat(lowering: Lowering, node: Node, parts: Sequence[Node], axis: int = 0) -> Value:
-    if (x := _rotated(node)) and x.shape[-1] <= _WIDEST_ROTATION:  # one node in place of four
-        first, second = torch.eye(x.shape[-1]).chunk(2)
-        return nodes.linear(lowering.method, lowering.value(x), torch.cat([-second, first]))
+    if x := rotary.half_rotated(node):
+        return rotary.rotate_half(lowering.method, lowering.value(x))
     return nodes.concatenate(lowering.method, [*map(lowering.value, parts)], axis % len(node.shape))
-
-
-def _rotated(cat: Node) -> Node | None:
-    """x, if `cat` is rotary embedding's `rotate_half(x)`."""
-    negated, first = cat.args[0][0], cat.args[0][-1]
-    if len(cat.args[0]) != 2 or negated.op != aten.neg.default or {negated.args[0].op, first.op} != {aten.slice.Tensor}:
-        return None
-    x, axis = first.args[0], len(cat.shape) - 1
-    half = x.shape[-1] // 2
-    halves = (x, axis, 0, half, 1), (x, axis, half, 2 * half, 1)
-    return x if cat.shape == x.shape and (first.args, negated.args[0].args) == halves else None

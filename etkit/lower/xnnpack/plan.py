@@ -10,14 +10,14 @@ import torch
 from etkit.graph import dims
 from etkit.graph.ir import leaves
 from etkit.lower.xnnpack import delegate, memory
-from etkit.lower.xnnpack.method import Delegate, Jump, Kernel, Method, OptionalTensors, Scalar, Value, XnnNode
+from etkit.lower.xnnpack.method import Delegate, Jump, Kernel, Method, OptionalTensors, Scalar, Step, Value, XnnNode
 from etkit.pte.schema import SCALAR_TYPES, XNNPACK_BACKEND, Json
 
 
 def execution_plan(name: str, method: Method, results: Sequence[Value], store: Callable[[bytes], int]) -> Json:
     """`store` puts a delegate's graph into the file, and returns the index of its segment."""
     method.flush()
-    arguments = _step_tensors(method, results)
+    steps, arguments = _live_steps(method, results)
     lifetimes = _lifetimes(method, arguments, results)
     # States get an arena of their own: some hosts, such as executorch.runtime, let a file's methods share each arena.
     arenas = [
@@ -27,7 +27,7 @@ def execution_plan(name: str, method: Method, results: Sequence[Value], store: C
     operators: dict[str, int] = {}
     graphs: dict[str, int] = {}  # equal delegates, such as every layer's attention, are loaded once
     instructions = []
-    for step, (inputs, outputs) in zip(method.steps, arguments, strict=True):
+    for step, (inputs, outputs) in zip(steps, arguments, strict=True):
         if isinstance(step, Kernel):
             index = operators.setdefault(step.name, len(operators))
             kind, call = "KernelCall", {"op_index": index, "args": [*map(table.index, step.args)]}
@@ -71,14 +71,14 @@ def _plan(name: str, table: "_ValueTable", inputs: list[int], outputs: list[int]
     }
 
 
-def _step_tensors(method: Method, results: Sequence[Value]) -> list[tuple[list[Value], list[Value]]]:
-    """For each step: the tensors that it is given, and for a delegate those that it has to hand out."""
-    arguments = []
+def _live_steps(method: Method, results: Sequence[Value]) -> tuple[list[Step], list[tuple[list[Value], list[Value]]]]:
+    """The steps; and for each the tensors that it is given, and for a delegate those that it has to hand out."""
+    steps, arguments = [], []
     wanted = {result.root for result in results}
     for step in reversed(method.steps):
         inputs, outputs = [], []
         if isinstance(step, Delegate):
-            step.nodes = _live_nodes(step.nodes, wanted)
+            step = Delegate(_live_nodes(step.nodes, wanted))
             made = dict.fromkeys(node.output for node in step.nodes)
             used = dict.fromkeys(value for node in step.nodes for value in node.inputs.values())
             inputs = [value for value in used if value not in made and not value.packed]
@@ -86,8 +86,9 @@ def _step_tensors(method: Method, results: Sequence[Value]) -> list[tuple[list[V
         elif not isinstance(step, Jump):
             inputs = [arg for arg in leaves(step.args) if isinstance(arg, Value)]
         wanted.update(value.root for value in inputs)
+        steps.append(step)
         arguments.append((inputs, outputs))
-    return arguments[::-1]
+    return steps[::-1], arguments[::-1]
 
 
 def _live_nodes(nodes: Sequence[XnnNode], wanted: set[Value]) -> list[XnnNode]:
