@@ -7,7 +7,7 @@ from typing import Any
 
 SAVE_AGAIN = "Download or save it again."
 DIVERGED = "The checkpoint is damaged, or its training diverged: take an earlier one."
-NEEDS_FAMILY = "This architecture needs a family of its own: see docs/adding-a-model.md."
+NEEDS_FAMILY = "This architecture needs a family, or a change to its family: see docs/adding-a-model.md."
 
 
 class EtkitError(Exception):
@@ -36,6 +36,10 @@ class BundleError(EtkitError):
 
 class CheckError(EtkitError):
     """A bundle whose results differ from the original model's."""
+
+
+class Fault(CheckError):
+    """A difference that rounding doesn't explain."""
 
 
 def require_type(name: str, value: object, kinds: Any, wanted: str) -> None:

@@ -24,3 +24,9 @@ def read_text(path: str | Path, limit: int = -1) -> str:
     """A file's text, or its first `limit` characters."""
     with open_text(path) as file:
         return file.read(limit)
+
+
+def blocks(file: TextIO, size: int) -> Iterator[str]:
+    """About `size` characters at a time, up to the end of a line where that is near."""
+    while block := file.read(size) + file.readline(size):
+        yield block

@@ -8,6 +8,7 @@ import sys
 import time
 import unicodedata
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,34 +19,43 @@ from executorch.extension.pybindings import portable_lib  # noqa: F401 - before 
 from executorch.extension.llm.custom_ops import custom_ops  # noqa: F401 - the llama:: kernels
 from media import Segment, media_segments
 
+_FORMAT_VERSION = 2
+
 Generate = Callable[[list[Segment], int], list[str]]  # a turn's segments and a limit, to the text of each new token
+
+
+@dataclass
+class Turn:
+    text: str
+    media: list[tuple[str, str]]  # each file's modality and path
 
 
 class Bundle:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.facts = json.loads((folder / "etkit.json").read_bytes())
+        if self.facts["format_version"] < _FORMAT_VERSION:  # an app ships with its bundle, and can leave this out
+            self.facts = _migrated(self.facts)
         self.tokenizer = self.facts["device"]["tokenizer"]
         if self.tokenizer["file"] is None:
             sys.exit(self.tokenizer["notes"][0])
 
-    def segments(self, turn: dict[str, Any], is_first: bool, system: str | None, carried: str) -> list[Segment]:
+    def medium(self, modality: str) -> dict[str, Any]:
+        for medium in self.facts["media"]:
+            if medium["modality"] == modality:
+                return medium
+        sys.exit(f"This bundle has no {modality} encoder.")
+
+    def segments(self, turn: Turn, is_first: bool, system: str | None, carried: str) -> list[Segment]:
         """One turn. `carried` is the last token of a reply that was cut short."""
-        extras = [*(["system"] if system and is_first else []), *(["media"] if turn["media"] else [])]
-        form = ("first" if is_first else "later") + ("_with_" + "_and_".join(extras) if extras else "")
-        pieces = self.facts["device"]["prompt"]["turns"].get(form) or sys.exit(
-            f"This model has no turn of the form {form}."
-        )
-        pieces = {name: self._dated(piece) for name, piece in pieces.items()}
+        media = [(self.medium(modality), file) for modality, file in turn.media]
+        pieces = self._pieces(is_first, has_system=bool(system and is_first), has_media=bool(media))
         parts: list[Segment] = [carried]
-        if "system" in extras:
-            parts += [pieces["before_system"], self._normalized(str(system))]
-        for index, file in enumerate(turn["media"]):
-            parts += [
-                pieces["between_media" if index else "before_media"],
-                *media_segments(file, self.folder, self.facts),
-            ]
-        parts += [pieces["before_text"], self._normalized(turn["text"]), pieces["after_text"]]
+        if system and is_first:
+            parts += [pieces["before_system"], self._normalized(system)]
+        for index, (medium, file) in enumerate(media):
+            parts += [pieces["between_media" if index else "before_media"], *media_segments(file, self.folder, medium)]
+        parts += [pieces["before_text"], self._normalized(turn.text), pieces["after_text"]]
         joined: list[Segment] = []
         for part in parts:
             if isinstance(part, str) and joined and isinstance(joined[-1], str):
@@ -54,10 +64,22 @@ class Bundle:
                 joined.append(part)
         if not self.facts["media"]:  # the text runner divides a prompt by itself
             return joined
-        return [piece for part in joined for piece in (self._divided(part) if isinstance(part, str) else [part])]
+        segments: list[Segment] = []
+        for part in joined:
+            segments += self._divided(part) if isinstance(part, str) else [part]
+        return segments
+
+    def _pieces(self, is_first: bool, has_system: bool, has_media: bool) -> dict[str, str]:
+        form = "first" if is_first else "later"
+        if extras := ["system"] * has_system + ["media"] * has_media:
+            form += "_with_" + "_and_".join(extras)
+        turns = self.facts["device"]["prompt"]["turns"]
+        if form not in turns:
+            sys.exit(f"This model has no turn of the form {form}.")
+        return {name: self._dated(piece) for name, piece in turns[form].items()}
 
     def _dated(self, piece: str) -> str:
-        for marker, forms in self.facts["device"]["prompt"].get("dates", {}).items():
+        for marker, forms in self.facts["device"]["prompt"]["dates"].items():
             piece = piece.replace(marker, time.strftime(forms["strftime"]))
         return piece
 
@@ -79,13 +101,23 @@ class Bundle:
             start = stop
 
 
+def _migrated(facts: dict[str, Any]) -> dict[str, Any]:
+    try:
+        from migration import migrated
+    except ModuleNotFoundError:
+        sys.exit("This bundle has an earlier format, and migration.py is not here.\nCopy runners/ with `cp -rL`.")
+    return migrated(facts)
+
+
 class _Turns(argparse.Action):
     """--image and --audio gather until --say ends the turn."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option: str | None = None) -> None:
         if option == "--say":
-            namespace.turns.append({"text": value, "media": namespace.waiting})
-        namespace.waiting = [] if option == "--say" else [*namespace.waiting, value]
+            namespace.turns.append(Turn(value, namespace.waiting))
+            namespace.waiting = []
+        else:
+            namespace.waiting.append((str(option).removeprefix("--"), value))
 
 
 def main(description: str | None, start: Callable[[Bundle], tuple[Generate, Callable[[list[str]], str]]]) -> None:
@@ -115,7 +147,7 @@ def main(description: str | None, start: Callable[[Bundle], tuple[Generate, Call
         carried = "" if end < len(tokens) else join(tokens[-1:])
         fed = [segment if isinstance(segment, str) else list(segment.shape) for segment in segments]
         text = generated = join(tokens[:end])
-        for ending in bundle.facts.get("stop_texts", []):
+        for ending in bundle.facts["stop_texts"]:
             text = text.partition(ending)[0]
         reply = {"text": text, "stopped": end < len(tokens) or text != generated, "generated": generated}
         print(json.dumps(reply | {"segments": fed}), file=results, flush=True)

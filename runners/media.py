@@ -26,17 +26,20 @@ def _load_program(path: Path) -> Any:
     return Runtime.get().load_program(path)
 
 
-def media_segments(file: str, folder: Path, facts: dict[str, Any]) -> list[Segment]:
-    media, preprocessor = facts["media"], load_method(folder / facts["preprocessor"], "forward")
-    if media["audio"]:
+def media_segments(file: str, folder: Path, medium: dict[str, Any]) -> list[Segment]:
+    """`medium` is an entry of etkit.json's `media`."""
+    preprocessor = load_method(folder / medium["preprocessor"], "forward")
+
+    def prepared(data: np.ndarray) -> torch.Tensor:
+        return preprocessor.execute([torch.from_numpy(data)])[0]
+
+    if medium["audio"]:
         samples, rate = soundfile.read(file, dtype="float32", always_2d=True)
-        mono = soxr.resample(samples.mean(axis=1), rate, media["audio"]["sample_rate"])
-        return [chunk[None].clone() for chunk in preprocessor.execute([torch.from_numpy(mono)])[0]]
+        mono = soxr.resample(samples.mean(axis=1), rate, medium["audio"]["sample_rate"])
+        return [chunk[None].clone() for chunk in prepared(mono)]
     picture = ImageOps.exif_transpose(Image.open(file)).convert("RGB")
-    parts = _tiles(picture, media["preparation"], media["unit_shape"][3], media["unit_shape"][2])
-    return [
-        part if isinstance(part, str) else preprocessor.execute([torch.from_numpy(np.array(part))])[0] for part in parts
-    ]
+    parts = _tiles(picture, medium["preparation"], medium["unit_shape"][3], medium["unit_shape"][2])
+    return [part if isinstance(part, str) else prepared(np.array(part)) for part in parts]
 
 
 def _tiles(picture: Image.Image, rule: dict[str, Any], width: int, height: int) -> Iterator[str | Image.Image]:

@@ -16,7 +16,7 @@ import torch
 import transformers
 
 import etkit
-from etkit.runtime.prompts import Message
+from etkit.inputs.messages import Message
 from etkit.verification.cases import Case
 from etkit.verification.compare import reference_logits, run_bundle
 from etkit.verification.metrics import Errors
@@ -92,4 +92,6 @@ def main(folder: Path, bundles: list[Path]) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve(), [*map(Path, sys.argv[2:])]) if len(sys.argv) > 2 else sys.exit(__doc__)
+    if len(sys.argv) < 3:
+        sys.exit(__doc__)
+    main(Path(sys.argv[1]).resolve(), [*map(Path, sys.argv[2:])])

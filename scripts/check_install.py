@@ -8,6 +8,11 @@ import tempfile
 from pathlib import Path
 
 _SCRIPTS = Path(__file__).resolve().parent
+_WRITE_A_CLIP = """
+import soundfile
+from etkit.inputs import synthetic
+soundfile.write("clip.mp3", synthetic.sound(0, 2, 44100), 44100)
+"""
 
 
 def run(*args: object) -> None:
@@ -25,7 +30,7 @@ def main() -> None:
         run("-m", "etkit", "generate", "smollm2-pte", "--prompt", "What is a lighthouse for?", "--max-new-tokens", 16)
         run(_SCRIPTS / "standins.py", "voxtral", "tiny-voxtral")
         run("-m", "etkit", "export", "--recipe", "voxtral", "--model", "tiny-voxtral")
-        run("-c", "import soundfile, etkit.synthetic as s; soundfile.write('clip.mp3', s.sound(0, 2, 44100), 44100)")
+        run("-c", _WRITE_A_CLIP)
         run("-m", "etkit", "transcribe", "tiny-voxtral-pte", "clip.mp3", "--max-new-tokens", 8)
         run("-m", "etkit", "verify", "tiny-voxtral-pte")
 

@@ -41,9 +41,8 @@ def pte_turn(path: Path) -> Callable[[], Speeds]:
 
     def turn() -> Speeds:
         torch.set_num_threads(1)  # torch's threads would fight the runtime's
-        prefill = max(
-            speed(0, PREFILL, chunk) for chunk in {min(bound, 128), min(bound, PREFILL)}
-        )  # whichever suits the file
+        chunks = {min(bound, 128), min(bound, PREFILL)}  # whichever suits the file
+        prefill = max(speed(0, PREFILL, chunk) for chunk in chunks)
         speed(PREFILL, LONG, min(bound, 128))
         return {"prefill": prefill, "long": speed(LONG, LONG + STEPS, 1), "short": speed(SHORT, SHORT + STEPS, 1)}
 
@@ -74,7 +73,8 @@ def resident_megabytes(path: Path) -> float:
     load_kernels()
     before = psutil.Process().memory_info().rss
     call, bound = peer_method(path)
-    for start in range(0, 1536, chunk := min(bound, 128)):
+    chunk = min(bound, 128)
+    for start in range(0, 1536, chunk):
         call(_IDS[:, start : min(start + chunk, 1536)].clone(), start)
     return (psutil.Process().memory_info().rss - before) / 1e6
 
@@ -100,12 +100,14 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--llama-cpp", type=Path)
+    parser.add_argument("--no-transformers", action="store_true", help="leave out the slowest side")
     parser.add_argument("--chart", type=Path)
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     for scheme in ("int4", "int8"):
         options = ["--model", args.model, "--quantize", scheme, "-o", args.folder / f"etkit {scheme}", "--force"]
-        if not (record := args.folder / f"etkit {scheme}/export.json").exists():
+        record = args.folder / f"etkit {scheme}/export.json"
+        if not record.exists():
             record.write_text(json.dumps(measured([*ETKIT, "export", *options])))
     exports = {file.parent.name: json.loads(file.read_bytes()) for file in sorted(args.folder.glob("*/export.json"))}
     files = {name: next((args.folder / name).glob("model.*")) for name in exports}
@@ -117,8 +119,9 @@ def main() -> None:
     turns = {name: pte_turn(file) for name, file in programs.items()}
     if args.llama_cpp:
         turns["llama.cpp"] = functools.partial(llama_cpp_turn, args.llama_cpp, files["llama.cpp"])
-    reference = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    turns["transformers"], rows["transformers"] = functools.partial(transformers_turn, reference), {}
+    if not args.no_transformers:
+        reference = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+        turns["transformers"], rows["transformers"] = functools.partial(transformers_turn, reference), {}
     runs = collections.defaultdict(list)
     for _ in range(args.rounds):
         for name, turn in turns.items():

@@ -45,7 +45,9 @@ def main() -> None:
     }
     runner = ["stock_multimodal.py", "--audio", args.audio] if args.audio else ["stock_text.py"]
     turn = [*runner[1:], "--say", "What is said here?", "--max-new-tokens", 16]
-    results["stock_runner"] = measured([sys.executable, _ROOT / "runners" / runner[0], bundle, *turn])
+    program = [sys.executable, _ROOT / "runners" / runner[0]]
+    results["stock_runner_without_a_model"] = measured([*program, "--help"])
+    results["stock_runner"] = measured([*program, bundle, *turn])
     if args.audio:
         results["transcribe"] = measured([*ETKIT, "transcribe", bundle, args.audio, "--max-new-tokens", 16])
     bench = json.loads(subprocess.check_output([*ETKIT, "bench", bundle, "--runs", args.runs, "--json"]))

@@ -12,8 +12,8 @@ import tempfile
 import torch
 
 import etkit
-from etkit import synthetic
-from etkit.runtime.prompts import Message
+from etkit.inputs import synthetic
+from etkit.inputs.messages import Message
 
 _TOKENS = 12
 _PEER = """
@@ -37,7 +37,7 @@ torch.save([int(token) for token in ids], sys.argv[2])
 
 def main(python: str, bundle: str) -> None:
     model = etkit.load(bundle)
-    media = [synthetic.sound(0, 4, 16000)] if model.manifest.media else []
+    media = model.prompter.read(audio=[synthetic.sound(0, 4, 16000)] if model.manifest.media else [])
     inputs = model.prompter.chat([Message("user", "What is a lighthouse for?", media)])
     with tempfile.NamedTemporaryFile() as file:
         torch.save(inputs, file.name)
@@ -50,4 +50,6 @@ def main(python: str, bundle: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:]) if len(sys.argv) == 3 else sys.exit(__doc__)
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
+    main(*sys.argv[1:])

@@ -18,17 +18,19 @@ import transformers
 from measuring import ETKIT
 
 import etkit
+from etkit.inputs.messages import Message
 from etkit.quiet import muted
 from etkit.runtime.bench import timed
-from etkit.runtime.prompts import Message
 
 _PROMPT, _TOKENS = "Once upon a time, in a village by the sea, there lived", 128
 
 
 def report(rounds: int, sides: dict[str, Callable[[], float]]) -> None:
-    runs = [{name: side() for name, side in sides.items()} for _ in range(rounds)]
-    for name in sides:
-        values = [run[name] for run in runs]
+    runs: dict[str, list[float]] = {name: [] for name in sides}
+    for _ in range(rounds):
+        for name, side in sides.items():
+            runs[name].append(side())
+    for name, values in runs.items():
         print(f"{name}: {statistics.median(values):.4g} ({min(values):.4g}-{max(values):.4g})")
 
 
@@ -83,7 +85,7 @@ def encoder(bundle: str, checkpoint: str) -> None:
     # Only the encoder's weights are read, and so only they take memory.
     original = transformers.AutoModelForMultimodalLM.from_pretrained(checkpoint, dtype="auto").model
     original.audio_tower.float(), original.multi_modal_projector.float()
-    features, ours = torch.randn(model.manifest.media.unit_shape), model.programs["audio_encoder"]
+    features, ours = torch.randn(model.manifest.media[0].unit_shape), model.programs["audio_encoder"]
     report(
         3,
         {
@@ -95,4 +97,6 @@ def encoder(bundle: str, checkpoint: str) -> None:
 
 if __name__ == "__main__":
     commands: dict[str, Callable[..., None]] = {"runner": runner, "image": image, "encoder": encoder}
-    commands[sys.argv[1]](*sys.argv[2:]) if sys.argv[1:2] and sys.argv[1] in commands else sys.exit(__doc__)
+    if len(sys.argv) < 2 or sys.argv[1] not in commands:
+        sys.exit(__doc__)
+    commands[sys.argv[1]](*sys.argv[2:])

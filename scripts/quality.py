@@ -17,8 +17,8 @@ from peers import peer_method
 from torch import Tensor
 
 import etkit
-from etkit.recipe import read
-from etkit.runtime.prompts import Message
+from etkit.inputs.messages import Message
+from etkit.spec.recipe import read
 from etkit.verification.cases import Case
 from etkit.verification.compare import reference_logits, run_bundle
 from etkit.verification.metrics import Errors
@@ -53,7 +53,8 @@ def text_table(folder: Path, text: Path, image: Path) -> None:
         loader = transformers.AutoModelForImageTextToText if recipe == "smolvlm" else transformers.AutoModelForCausalLM
         original, cases = loader.from_pretrained(read(recipe).model, dtype=torch.float32), None
         for scheme in SCHEMES:
-            model = etkit.load(bundle := exported(folder, recipe, scheme))
+            bundle = exported(folder, recipe, scheme)
+            model = etkit.load(bundle)
             score, pictures = score_text(model, original, text, _TOKENS).summary(), ""
             if model.manifest.media:
                 cases = cases or list(picture_cases(model, original, image))
@@ -70,9 +71,7 @@ def picture_cases(model: Any, original: Any, image: Path) -> Iterator[tuple[Case
     [whole] = model.prompter.read([image])
     width, height = whole.width // 2, whole.height // 2
     for picture in (whole, *(whole.crop((x, y, x + width, y + height)) for x in (0, width) for y in (0, height))):
-        inputs = model.prompter.chat(
-            [Message("user", "Describe this picture in detail.", [picture])], do_image_splitting=False
-        )
+        inputs = model.prompter.chat([Message("user", "Describe this picture in detail.", [picture])], one_unit=True)
         out = original.generate(
             **inputs, max_new_tokens=64, do_sample=False, return_dict_in_generate=True, output_logits=True
         )
@@ -97,25 +96,23 @@ def held_out_table(model: str, files: dict[str, Path], text: Path) -> None:
             (prompt["input_ids"], tokenizer.encode(answer)) for prompt, (_, answer) in zip(prompts, chats, strict=True)
         ],
     }
-    expected = {
-        kind: torch.cat(
-            [reference_logits(original, {"input_ids": torch.tensor([start])}, rest, None) for start, rest in texts]
-        )
-        for kind, texts in kinds.items()
-    }
+    expected = {kind: original_logits(original, texts) for kind, texts in kinds.items()}
     del original
     row("", "MB", *kinds, "Mean")
     row(*["---"] * 6)
     torch.set_num_threads(1)
     for name, file in files.items():
         call, bound = peer_method(file)
-        logits = {
-            kind: torch.stack([x for pair in texts for x in forced(call, bound, *pair)])
-            for kind, texts in kinds.items()
-        }
-        kl = [np.mean(Errors.between(logits[kind], expected[kind]).kl) for kind in kinds]
+        kl = []
+        for kind, texts in kinds.items():
+            logits = torch.stack([x for start, rest in texts for x in forced(call, bound, start, rest)])
+            kl.append(np.mean(Errors.between(logits, expected[kind]).kl))
         row(name, megabytes(file), *(f"{value:.3f}" for value in (*kl, np.mean(kl))))
         del call
+
+
+def original_logits(original: Any, texts: list[tuple[list[int], list[int]]]) -> Tensor:
+    return torch.cat([reference_logits(original, {"input_ids": torch.tensor([a])}, rest, None) for a, rest in texts])
 
 
 def forced(call: Callable[[Tensor, int], Tensor], bound: int, start: list[int], rest: list[int]) -> Iterator[Tensor]:

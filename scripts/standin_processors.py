@@ -18,7 +18,7 @@ _MEDIA_TOKENS = [
 _TEMPLATE = (
     "<bos>{% for message in messages %}<turn>{{ message.role }}\n"
     "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
-    "{{ part.text if part.type == 'text' else 'IMAGE' }}{% endfor %}{% endif %}"
+    "{{ part.text if part.type == 'text' else 'MEDIUM' }}{% endfor %}{% endif %}"
     "<eos>\n{% endfor %}{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
 )
 _TEKKEN_TOKENS = {24: "[AUDIO]", 25: "[BEGIN_AUDIO]", 34: "[TRANSCRIBE]"}
@@ -41,13 +41,14 @@ def _trained() -> str:
     return tokenizer.to_str()
 
 
-def make_tokenizer(image: str = "<image>", **extra_tokens: str) -> Any:
+def make_tokenizer(placeholder: str = "<image>", **extra_tokens: str) -> Any:
+    """Its template writes `placeholder`, made of `_MEDIA_TOKENS`, for each picture or clip."""
     return transformers.TokenizersBackend(
         tokenizer_object=tokenizers.Tokenizer.from_str(_trained()),
         pad_token="<pad>",
         bos_token="<bos>",
         eos_token="<eos>",
-        chat_template=_TEMPLATE.replace("IMAGE", image),
+        chat_template=_TEMPLATE.replace("MEDIUM", placeholder),
         extra_special_tokens=extra_tokens,
     )
 

@@ -229,3 +229,10 @@ FULL: dict[str, Fields] = {
         final_logit_softcapping=30.0,
     ),
 }
+
+# The recipe keys with which the tests export a tiny stand-in, where it needs more than a context of 256.
+EXPORT_OPTIONS: dict[str, dict[str, Any]] = {
+    "qwen3-vl": {"image_size": (64, 96)},
+    "voxtral": {"context": 2048},
+    "granite-speech": {"context": 512, "clip_seconds": 6},
+}

@@ -19,6 +19,8 @@ from standin_processors import make_processor
 from standin_shapes import FULL, GENERIC, TINY
 from torch import Tensor
 
+from etkit.capture import families
+
 _NORMS_THAT_ADD_ONE = {"GemmaRMSNorm", "Gemma2RMSNorm", "Gemma3RMSNorm", "Qwen3_5RMSNorm"}
 _SHARD_BYTES = 2_000_000_000
 # The tensor names of mistralai/Voxtral-Mini-3B-2507 are older than today's classes.
@@ -47,9 +49,7 @@ def write(name: str, folder: Path, full: bool = False, whisper: bool = False, **
     processor.save_pretrained(folder)
     is_multimodal = isinstance(processor, transformers.ProcessorMixin)
     with torch.device("meta"):
-        model = (
-            transformers.AutoModelForMultimodalLM if is_multimodal else transformers.AutoModelForCausalLM
-        ).from_config(config)
+        model = getattr(transformers, families.find(config.model_type).auto_class).from_config(config)
     dtype = torch.bfloat16 if full else torch.float32
     config.architectures, config.dtype = [type(model).__name__], dtype
     config.save_pretrained(folder)

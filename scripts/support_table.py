@@ -2,15 +2,16 @@
 
 from standin_shapes import TINY
 
-from etkit.recipe import read, shipped
+from etkit.spec.recipe import read, shipped
 
 REAL_WEIGHTS = {"smollm2", "smolvlm", "gpt2", "smollm3"}  # in tests/test_real_models.py, or in docs/performance.md
 
 
 def table() -> str:
     rows = ["| Recipe | Checkpoint | Default | Verified on |", "|---|---|---|---|"]
+    verified_on = dict.fromkeys(TINY, "random weights") | dict.fromkeys(REAL_WEIGHTS, "real weights")
     for name in shipped():
-        evidence = "real weights" if name in REAL_WEIGHTS else "random weights" if name in TINY else "nothing"
+        evidence = verified_on.get(name, "nothing")
         rows.append(f"| `{name}` | `{read(name).model}` | {read(name).quantize} | {evidence} |")
     return "\n".join(rows)
 

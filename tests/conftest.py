@@ -8,15 +8,19 @@ import pytest
 import standins
 import torch
 import transformers
+from standin_shapes import EXPORT_OPTIONS, TINY
 
 import etkit
 
 CHUNK, CONTEXT = 16, 256
-_OPTIONS = {
-    "qwen3-vl": {"image_size": (64, 96)},
-    "voxtral": {"context": 2048},
-    "granite-speech": {"context": 512, "clip_seconds": 6},
-}
+WITH_PICTURES = [name for name, fields in TINY.items() if "vision_config" in fields]
+WITH_ENCODERS = [name for name, fields in TINY.items() if any(key.endswith("_config") for key in fields)]
+
+
+@pytest.fixture(autouse=True)
+def quick_tests_download_nothing(request, monkeypatch):
+    if request.node.get_closest_marker("quick"):
+        monkeypatch.setattr("huggingface_hub.HfApi.model_info", lambda *args, **kwargs: pytest.fail("It asks the hub."))
 
 
 @pytest.fixture(scope="session")
@@ -33,7 +37,7 @@ def bundle(standin, tmp_path_factory):
 
     @functools.cache
     def export(name, **options):
-        small = {} if "/" in name else {"chunk": CHUNK, "context": CONTEXT} | _OPTIONS.get(name, {})
+        small = {} if "/" in name else {"chunk": CHUNK, "context": CONTEXT} | EXPORT_OPTIONS.get(name, {})
         output = tmp_path_factory.mktemp("bundle") / "bundle"
         return etkit.export(
             model=name if "/" in name else standin(name), output=output, **small | {"quantize": "none"} | options
@@ -49,8 +53,7 @@ def original(standin):
     @functools.lru_cache(maxsize=2)
     def load(name):
         source = name if "/" in str(name) else standin(name)
-        is_multimodal = bool(transformers.AutoConfig.from_pretrained(source).sub_configs)
-        loader = transformers.AutoModelForMultimodalLM if is_multimodal else transformers.AutoModelForCausalLM
+        loader = getattr(transformers, transformers.AutoConfig.from_pretrained(source).architectures[0])
         return loader.from_pretrained(source, dtype=torch.float32, attn_implementation="eager")
 
     return load

@@ -13,9 +13,16 @@ import soundfile
 import torch
 from safetensors.torch import load_file, save_file
 
-from etkit import synthetic
+from etkit.backends.xnnpack.program import write_file
+from etkit.checkpoint.weights import attach, readers_of
 from etkit.cli.main import main
-from etkit.runtime.prompts import Message
+from etkit.graph.ir import TensorType
+from etkit.graph.trace import trace
+from etkit.inputs import synthetic
+from etkit.inputs.messages import Message
+from etkit.pte.native import load_program
+from etkit.quantize.plan import Plan
+from etkit.spec.recipe import Recipe
 
 ROOT = Path(__file__).parent.parent
 SMOLLM2, SMOLVLM, GPT2 = (
@@ -35,8 +42,7 @@ def token_ids(length, seed=0):
 
 
 def media_inputs(model, count=2, text="What is this?"):
-    media = model.manifest.media
-    if media.audio:
+    if model.manifest.media[0].audio:
         files = model.prompter.read(audio=[synthetic.sound(n, 2.3 + n, 16000) for n in range(count)])
     else:
         files = model.prompter.read(images=[synthetic.picture(n, 90 - 40 * n, 40 + 30 * n) for n in range(count)])
@@ -54,6 +60,19 @@ def assert_same_generation(model, reference, inputs, steps=24, tolerance=1e-3, *
     assert results[0].sequences.tolist() == results[1].sequences.tolist()
     assert ((ours - theirs).abs().amax(-1) / theirs.std(-1)).max() <= tolerance
     return results[0].sequences
+
+
+def traced(function, shapes, sizes, model=None):
+    """The graph of a function of float tensors. A model's weights become lazy, as a checkpoint's are."""
+    model = model or torch.nn.Module()
+    attach(model, readers_of(model), torch.float32)
+    return trace(function, [TensorType(shape, torch.float32) for shape in shapes], sizes, model)
+
+
+def float_method(graph, folder):
+    """The graph in a float32 .pte, as the runtime loads it."""
+    write_file(folder / "a.pte", {"forward": graph}, Plan(Recipe(quantize="none"), [graph], [], folder))
+    return load_program(folder / "a.pte").load_method("forward")
 
 
 def write_sound(path, seconds, seed=0):
@@ -119,8 +138,8 @@ def stock_text(runner, prompt, limit):
 
 
 def stock_runner(folder, kind="TextLLMRunner"):
-    from etkit.bundle.manifest import read_manifest
     from etkit.pte.native import runtime
+    from etkit.spec.manifest import read_manifest
 
     runtime()
     from executorch.extension.llm import runner

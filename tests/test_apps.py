@@ -8,17 +8,17 @@ from conftest import CHUNK, CONTEXT
 from helpers import STORY, cli, run_app, stock_runner, stock_text, write_sound
 
 import etkit
-from etkit import synthetic
-from etkit.runtime.prompts import Message
+from etkit.inputs import synthetic
+from etkit.inputs.messages import Message
 
 TEXTS = ["What is this?", "Tell me more.", "And this one?"]
 
 
 def files_for(model, tmp_path):
-    if model.manifest.media.audio:
+    if model.manifest.media[0].audio:
         return [write_sound(tmp_path / f"{n}.wav", 2 + n, n) for n in range(3)]
     for n in range(3):  # at sizes that need no resizing, where an app's filter may differ
-        synthetic.picture(n, *([48, 48] if model.manifest.media.bidirectional else [64, 32])).save(
+        synthetic.picture(n, *([48, 48] if model.manifest.media[0].bidirectional else [64, 32])).save(
             tmp_path / f"{n}.png"
         )
     return [tmp_path / f"{n}.png" for n in range(3)]
@@ -27,10 +27,10 @@ def files_for(model, tmp_path):
 @pytest.mark.parametrize("program", ["stock_multimodal", "bare_loop"])
 @pytest.mark.parametrize("name", ["voxtral", "gemma3-vision", "smolvlm"])
 def test_three_turns_with_media(name, program, bundle, original, tmp_path):
-    """Pitfalls 12, 18 and 19: two pictures or clips, text alone, then one more."""
+    """The bundle alone is enough to build each prompt: two pictures or clips, text alone, then one more."""
     folder = bundle(name, context=2048, chunk=64)
     model = etkit.load(folder)
-    files, kind = files_for(model, tmp_path), model.manifest.media.modality
+    files, kind = files_for(model, tmp_path), model.manifest.media[0].modality
     attached = [files[:2], [], files[2:]]
     options = [
         part
@@ -47,10 +47,10 @@ def test_three_turns_with_media(name, program, bundle, original, tmp_path):
         fed += whole[end_of_last_reply(whole, tokenizer) if fed else 0 :]
         inputs = {
             "input_ids": torch.tensor([fed]),
-            model.manifest.media.input_name: inputs[model.manifest.media.input_name],
+            model.manifest.media[0].input_name: inputs[model.manifest.media[0].input_name],
         }
-        if model.manifest.media.bidirectional:
-            inputs["token_type_ids"] = (inputs["input_ids"] == model.manifest.media.placeholder_id).long()
+        if model.manifest.media[0].bidirectional:
+            inputs["token_type_ids"] = (inputs["input_ids"] == model.manifest.media[0].placeholder_id).long()
         reply = original(name).generate(**inputs, max_new_tokens=6, do_sample=False)[0, len(fed) :].tolist()
         assert turn["text"] == tokenizer.decode(reply)
         fed += reply
@@ -79,7 +79,7 @@ def test_text_without_spaces_is_never_cut_inside_a_special_token(bundle):
 
 
 def test_a_system_message_and_one_bos(bundle):
-    """Pitfall 5."""
+    """The template writes the BOS, and the tokenizer must not add a second."""
     model = etkit.load(bundle("llama3"))
     [turn] = run_app("stock_text", bundle("llama3"), "--system", "Be brief.", "--say", "Hi", "--max-new-tokens", 8)
     ids = model.prompter.chat([Message("system", "Be brief."), Message("user", "Hi")])["input_ids"][0].tolist()
@@ -89,12 +89,13 @@ def test_a_system_message_and_one_bos(bundle):
 
 
 def test_a_split_bundle_in_the_bare_loop(bundle, standin):
-    assert etkit.verify(bundle("smolvlm", split=True), standin("smolvlm")).stock["problem"] is None
+    stock = etkit.verify(bundle("smolvlm", split=True), standin("smolvlm")).stock
+    assert (stock["program"], stock["problem"]) == ("bare_loop.py", None) and stock["text"]
 
 
 @pytest.mark.parametrize("name", ["llama3", "mistral", "lfm2"])
 def test_a_full_context_is_an_error_and_a_reset_mends_it(name, bundle):
-    """Pitfall 21. Mistral has only rings, which would go on for ever."""
+    """The stock runner counts no positions itself. Mistral has only rings, which would go on for ever."""
     runner = stock_runner(bundle(name))
     first = stock_text(runner, "<bos>" + STORY, 5)
     with pytest.raises(RuntimeError):
@@ -134,7 +135,7 @@ def test_logits_cover_a_larger_tokenizer(standin, tmp_path):
 
 
 def test_the_readme_has_this_bundles_facts(bundle):
-    """Pitfall 22."""
+    """An app that links too little finds out only when it loads the file."""
     text, device = (bundle("voxtral") / "README.md").read_text(), etkit.load(bundle("voxtral")).manifest.device
     for fact in (
         "MODEL_TYPE_MULTIMODAL",

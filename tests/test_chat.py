@@ -2,18 +2,21 @@
 
 import pytest
 import torch
+from conftest import WITH_PICTURES
 from helpers import STORY, cli, token_ids
 from hypothesis import given, settings, strategies
 
 import etkit
-from etkit import synthetic
-from etkit.runtime.prompts import Message
-from etkit.runtime.stitching import Prompt
+from etkit.inputs import synthetic
+from etkit.inputs.messages import Message
+from etkit.inputs.stitching import Prompt
+
+pytestmark = pytest.mark.quick
 
 
 @pytest.mark.parametrize("name", ["llama3", "gemma3", "lfm2", "qwen3.5", "phi4-mini"])
 def test_any_edit_of_the_history_gives_a_fresh_runs_logits(name, bundle):
-    """Pitfall 20, with rings and recurrent states, which can't go back far or at all."""
+    """Nothing of a dropped ending stays cached, though rings and recurrent states can't go back far or at all."""
     model, fresh = etkit.load(bundle(name)), etkit.load(bundle(name))
 
     @settings(max_examples=15, derandomize=True, deadline=None, database=None)
@@ -32,9 +35,9 @@ def test_any_edit_of_the_history_gives_a_fresh_runs_logits(name, bundle):
     check()
 
 
-@pytest.mark.parametrize("name", ["llava", "gemma3-vision", "qwen3-vl"])
+@pytest.mark.parametrize("name", WITH_PICTURES)
 def test_three_turns_with_pictures_equal_transformers(name, bundle, original):
-    model = etkit.load(bundle(name))
+    model = etkit.load(bundle(name, context=1024))
     chat = model.chat("Be brief.")
     for seed in range(3):
         reply = chat.send("And this?", [synthetic.picture(seed, 50, 40)], max_new_tokens=6)

@@ -13,11 +13,13 @@ from safetensors.torch import load_file, save_file
 from standin_processors import make_tokenizer
 
 import etkit
+from etkit.backends import pt2
+from etkit.backends.xnnpack import nodes, operators, probe
+from etkit.capture import methods
+from etkit.capture.families import known_loading
+from etkit.capture.families.vision import Vision
 from etkit.checkpoint.parts import find_parts
-from etkit.checkpoint.weights import LazyWeight
-from etkit.graph import methods
-from etkit.lower import pt2
-from etkit.lower.xnnpack import nodes, operators, probe
+from etkit.graph.lazy import LazyWeight
 from etkit.verification.reference import load_reference
 
 FAULT = 1.03
@@ -53,9 +55,9 @@ def export(standin, tmp_path):
 def test_a_fault_in_the_trace(name, layer, scheme, export, tmp_path):
     trace = methods.trace
 
-    def faulty(function, signature, lengths, model):
+    def faulty(function, types, sizes, model):
         with model.get_submodule(layer).register_forward_hook(lambda module, args, output: output * FAULT):
-            return trace(function, signature, lengths, model)
+            return trace(function, types, sizes, model)
 
     with mock.patch.object(methods, "trace", faulty), pytest.raises(etkit.CheckError, match="not faithful"):
         export(name, scheme)
@@ -121,6 +123,15 @@ def test_a_fault_in_a_quantized_products_scales(scheme, export):
         export("llama3", scheme)
 
 
+def test_an_encoder_with_a_row_that_only_the_stock_runner_would_use(export):
+    encode = Vision.encode
+    with (
+        mock.patch.object(Vision, "encode", lambda *args: torch.nn.functional.pad(encode(*args), (0, 0, 0, 1))),
+        pytest.raises(etkit.CheckError, match="17 embeddings for a unit that has 16"),
+    ):
+        export("llava", "none")
+
+
 def test_a_fault_in_a_half_precision_program(export):
     compute = pt2._Replay.compute
     with (
@@ -145,7 +156,7 @@ def test_the_reference_is_transformers_own_model(name, standin, original, tmp_pa
     type(original(name)).from_pretrained(folder, dtype=torch.bfloat16).save_pretrained(folder)
     model = etkit.load(etkit.export(model=folder, output=tmp_path / "b", quantize="none", context=512))
     inputs = media_inputs(model, 1) if model.manifest.media else {"input_ids": token_ids(30)}
-    reference = load_reference(find_parts(str(folder), None, None, None, False), 704)
+    reference = load_reference(find_parts(str(folder), known_loading), 704)
     with torch.no_grad():
         torch.testing.assert_close(reference(**inputs).logits, original(folder)(**inputs).logits, atol=2e-5, rtol=0)
     assert_same_generation(model, original(folder), inputs, steps=4)

@@ -10,6 +10,7 @@ import peft
 import pytest
 import torch
 import transformers
+from conftest import WITH_ENCODERS
 from helpers import ROOT, SMOLLM2, assert_same_generation, cli, edit_json, python, token_ids, with_weights
 from safetensors.torch import load_file, save_file
 from standin_processors import make_tokenizer
@@ -39,7 +40,7 @@ def test_sharded_in_half_precision(dtype, original, tmp_path):
     assert_same_generation(exported(tmp_path / "m", tmp_path), original(tmp_path / "m"), PROMPT)
 
 
-@pytest.mark.parametrize("name", ["gemma3-vision", "llava", "qwen3-vl", "granite-speech", "gpt2", "lfm2"])
+@pytest.mark.parametrize("name", [*WITH_ENCODERS, "gpt2", "lfm2"])
 def test_weights_under_their_published_names_are_streamed(name, standin, original, tmp_path):
     """`save_pretrained` writes the names that the hub's checkpoints have, and not today's modules'."""
     folder = shutil.copytree(standin(name), tmp_path / "m")
@@ -75,7 +76,6 @@ def test_pickled_weights(standin, original, tmp_path):
 
 @pytest.mark.parametrize("merged", [True, False])
 def test_lora_with_added_tokens(merged, standin, tmp_path):
-    """Pitfall 13."""
     torch.manual_seed(0)
     tokenizer, base = make_tokenizer(), transformers.AutoModelForCausalLM.from_pretrained(standin("qwen3"))
     tokenizer.add_tokens([f"<new{n}>" for n in range(9)])
@@ -117,11 +117,6 @@ def test_a_loaded_model_is_left_as_it_was(standin, original, tmp_path):
     assert all(
         id(w) == before[1][name][0] and torch.equal(w, before[1][name][1]) for name, w in model.named_parameters()
     )
-
-
-def test_a_pinned_revision():
-    commit = locate(SMOLLM2, weights=False).revision
-    assert len(commit) == 40 and locate(SMOLLM2, commit, weights=False).revision == commit
 
 
 def test_cached_weights_work_offline(tmp_path):

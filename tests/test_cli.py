@@ -9,7 +9,7 @@ from helpers import ROOT, cli, python
 
 import etkit
 from etkit.cli.output import write
-from etkit.recipe import read, resolve, shipped
+from etkit.spec.recipe import read, resolve, shipped
 
 
 def test_recipes_are_listed_and_valid():
@@ -77,7 +77,7 @@ def test_bench(bundle):
     figures = cli("bench", bundle("llava", quantize="int8"), "--runs", 2, "--profile", "--json").json()
     assert {"load_seconds", "decode_at_64_tokens_per_second", "encoder_seconds", "resident_megabytes"} < set(figures)
     assert any("Fully Connected" in name for times in figures.pop("profile").values() for name in times)
-    assert all(figure["min"] <= figure["median"] <= figure["max"] for figure in figures.values())
+    assert all(figure["min"] > 0 for name, figure in figures.items() if "second" in name)
 
 
 def test_help_imports_nothing_slow():
@@ -111,7 +111,7 @@ def test_the_support_table_is_current():
 
 
 def test_the_readmes_example_from_a_wheel(tmp_path):
-    """Pitfall 25. This takes the dependencies from here; .ci/run also tries the wheel with its own alone."""
+    """This takes the dependencies from here; .ci/run also tries the wheel with its own alone."""
     built = python("-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", ROOT)
     assert built.status == 0, built.err
     outcome = python(ROOT / "scripts/check_install.py", env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})

@@ -5,22 +5,22 @@ from unittest import mock
 
 import pytest
 import torch
-from conftest import CHUNK, CONTEXT
+from conftest import CHUNK, CONTEXT, WITH_ENCODERS
 from helpers import STORY, assert_same_generation, media_inputs, stock_runner, stock_text, token_ids
 from hypothesis import given, settings, strategies
 from standin_shapes import GENERIC, TINY, WINDOW
 
 import etkit
-from etkit.graph.attention import Step
+from etkit.capture.attention import Step
+from etkit.inputs.stitching import Prompt, cut_before
 from etkit.pte.summary import summarize
-from etkit.recipe import shipped
-from etkit.runtime.stitching import Prompt, read_prompt
+from etkit.spec.recipe import shipped
 
 FAMILIES = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in TINY]
 REFUSED = {
     "opt": "model.decoder .OPTDecoder.",
-    "mixtral": "MixtralTopKRouter.*aten.topk",
-    "qwen3_moe": "Qwen3MoeTopKRouter.*aten.topk",
+    "mixtral": "MixtralExperts.*mixture of experts",
+    "qwen3_moe": "Qwen3MoeExperts.*mixture of experts",
     "bloom": "BloomAttention",
     "mamba": "MambaMixer",
 }
@@ -32,32 +32,33 @@ def test_every_recipe_has_a_standin():
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_generates_as_transformers(name, bundle, original):
-    """Pitfalls 9, 11 and 12: more than five windows, then decoding around the ring; two pictures or clips."""
+    """A prompt of more than five windows, then decoding around the ring; two pictures or clips."""
     model = etkit.load(bundle(name))
     for length in (1, 5 * WINDOW + 3):
         assert_same_generation(model, original(name), {"input_ids": token_ids(length)}, steps=WINDOW + CHUNK + 4)
     if model.manifest.media:
         for count in (1, 2):
             assert_same_generation(model, original(name), media_inputs(model, count))
-    assert summarize(bundle(name) / "model.pte").problems == []  # pitfall 22
+    assert summarize(bundle(name) / "model.pte").problems == []  # the stock apps have every operator
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_any_chunking_gives_the_same_logits(name, bundle):
-    """Pitfalls 10 and 23. Each example starts again at position 0, over what the last one left."""
+    """No chunk overwrites a ring slot that is still needed, and nothing survives from an earlier prompt."""
     model = etkit.load(bundle(name))
     media = model.manifest.media
-    prompt = read_prompt(media_inputs(model, text=STORY[:60]) if media else {"input_ids": token_ids(70)}, media)
+    prompt = model.prompter.prompt(media_inputs(model, text=STORY[:60]) if media else {"input_ids": token_ids(70)})
     expected, bound = model.decoder.prefill(prompt), model.manifest.limits.max_input_length
 
     @settings(max_examples=8, derandomize=True, deadline=None, database=None)
     @given(strategies.lists(strategies.integers(1, bound), min_size=1, max_size=12), strategies.integers(1, 60))
     def check(sizes, earlier):
-        def chunks(self, start, size, whole_units):
+        def chunks(self, start, size):
+            whole = [unit for unit in self.units if unit.medium.bidirectional]
             for size in itertools.cycle(sizes):
                 stop = min(start + size, len(self.input_ids))
-                while whole_units and self.unit_start(stop) != stop:
-                    stop = self.unit_start(stop) if self.unit_start(stop) > start else stop + 1
+                while cut_before(stop, whole) != stop:
+                    stop = cut_before(stop, whole) if cut_before(stop, whole) > start else stop + 1
                 yield slice(start, stop)
                 if (start := stop) == len(self.input_ids):
                     return
@@ -79,7 +80,7 @@ def test_quantized_bundle_passes_its_check(name, quantize, bundle):
 
 @pytest.mark.parametrize("name", ["lfm2", "qwen3.5", "gemma4", "mistral"])
 def test_stock_runner_after_a_reset(name, bundle, original):
-    """Pitfall 23: no state survives a reset."""
+    """A runner's reset clears no buffer, so the graph has to forget by itself."""
     runner, tokenizer = stock_runner(bundle(name)), etkit.load(bundle(name)).tokenizer
     stock_text(runner, "<bos>Something else entirely, at some length.", 20)
     runner.reset()
@@ -88,11 +89,11 @@ def test_stock_runner_after_a_reset(name, bundle, original):
     assert stock_text(runner, "<bos>" + STORY[:70], 12) == tokenizer.decode(expected)
 
 
-@pytest.mark.parametrize("name", ["llava", "qwen3-vl", "granite-speech", "gemma3-vision"])
+@pytest.mark.parametrize("name", WITH_ENCODERS)
 def test_verify_drives_the_stock_runner(name, bundle, standin):
-    verdict = etkit.verify(bundle(name, chunk=32), standin(name))
+    verdict = etkit.verify(bundle(name, chunk=64, context=2048), standin(name))
     assert verdict.failures() == []
-    assert verdict.stock["text"]
+    assert verdict.stock["program"] == "stock_multimodal.py" and verdict.stock["text"]
 
 
 @pytest.mark.parametrize("error", [-1, 1])
@@ -123,7 +124,6 @@ def test_gemma2s_soft_cap_bites(standin, original):
 
 
 def test_a_causal_mask_within_pictures_fails(standin, tmp_path):
-    """Pitfall 12."""
     causal = property(lambda step: None, lambda step, value: None)
     with mock.patch.object(Step, "lookahead", causal), pytest.raises(etkit.CheckError, match="image"):
         etkit.export(model=standin("gemma3-vision"), output=tmp_path / "b", quantize="none")

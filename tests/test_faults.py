@@ -11,8 +11,9 @@ import pytest
 from helpers import ROOT, cli, python
 
 import etkit
-from etkit.bundle.manifest import read_manifest
 from etkit.bundle.staging import staged
+from etkit.spec.files import Entry
+from etkit.spec.manifest import read_manifest
 
 SABOTAGED = """
 import os, resource, signal, sys
@@ -141,7 +142,8 @@ def rewrite(folder, change):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda m: setattr(m, "format_version", 2), "format version 2"),
+        (lambda m: setattr(m, "format_version", 99), "format version 99"),
+        (lambda m: setattr(m, "task", "dancing"), "task 'dancing'"),
         (lambda m: setattr(m.device, "executorch", "9.0"), "needs ExecuTorch 9.0"),
         (lambda m: m.methods.update(forward="../model.pte"), "outside the bundle"),
         (lambda m: m.files.update({"/model.pte": m.files["model.pte"]}), "outside the bundle"),
@@ -154,8 +156,6 @@ def test_a_manifest_that_cannot_be_followed(change, cause, own_bundle):
 
 
 def test_loading_runs_no_code_of_the_bundle(own_bundle, tmp_path):
-    from etkit.bundle.manifest import Entry
-
     (own_bundle / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     for name in ("tokenizer_config.json", "config.json"):
         classes = {"AutoTokenizer": ["own.Own", "own.Own"], "AutoConfig": "own.Own"}

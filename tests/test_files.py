@@ -8,12 +8,17 @@ import numpy as np
 import pillow_heif
 import pytest
 import soundfile
+from conftest import WITH_PICTURES
 from helpers import cli
 from PIL import Image
 
 import etkit
-from etkit import synthetic
-from etkit.runtime.media import read_audio, read_image
+from etkit.inputs import synthetic
+from etkit.inputs.messages import Message
+from etkit.inputs.pictures import read_image
+from etkit.inputs.sounds import read_audio
+
+pytestmark = pytest.mark.quick
 
 PLAIN = synthetic.picture(2, 96, 64).resize((24, 16)).resize((96, 64), Image.Resampling.BICUBIC)
 GREY = PLAIN.convert("L")
@@ -67,12 +72,14 @@ def test_pictures_give_the_plain_files_pixels(name, tmp_path):
 
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 3), (9000, 2), (1, 700)])
-@pytest.mark.parametrize("name", ["smolvlm", "llava", "qwen3-vl"])
-def test_extreme_shapes(name, size, bundle, tmp_path):
+@pytest.mark.parametrize("name", WITH_PICTURES)
+def test_extreme_shapes(name, size, bundle, original, tmp_path):
     Image.new("RGB", size, "red").save(tmp_path / "a.png")
-    assert cli(
-        "generate", bundle(name), "--prompt", "Hi", "--image", tmp_path / "a.png", "--max-new-tokens", 2, "--json"
-    ).json()["token_ids"]
+    options = ["--prompt", "Hi", "--image", tmp_path / "a.png", "--max-new-tokens", 2, "--json"]
+    prompter = etkit.load(bundle(name)).prompter
+    inputs = prompter.chat([Message("user", "Hi", prompter.read(tmp_path / "a.png"))])
+    expected = original(name).generate(**inputs, max_new_tokens=2, do_sample=False)[0, -2:].tolist()
+    assert cli("generate", bundle(name), *options).json()["token_ids"] == expected
 
 
 def test_bad_pictures(bundle, tmp_path):

@@ -11,6 +11,8 @@ from standin_processors import make_tokenizer
 import etkit
 from etkit.runtime.streaming import TextStream
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture(scope="module")
 def model(bundle):
@@ -18,7 +20,7 @@ def model(bundle):
 
 
 def test_every_length_up_to_two_chunks(model, original):
-    """Pitfalls 2 and 4."""
+    """The graph is not fixed to the length that was traced, and gives one position's logits."""
     ids = token_ids(2 * CHUNK + 1)
     expected = original("llama3")(ids).logits[0]
     for length in range(1, ids.shape[1] + 1):
@@ -43,7 +45,6 @@ def test_options_act_as_in_transformers(options, model, original):
 
 
 def test_every_stop_token_and_stop_string_stops(model):
-    """Pitfall 1."""
     ids = token_ids(9)
     reply = model.generate(ids, max_new_tokens=8)[0, 9:].tolist()
     stop = reply.index(reply[3])
@@ -125,7 +126,6 @@ def test_refuses_by_name(arguments, name, model):
 
 
 def test_a_full_context_stops_clearly_and_the_model_goes_on(model, original):
-    """Pitfall 21."""
     assert model.reply({"input_ids": token_ids(CONTEXT - 3)}, max_new_tokens=50).finish_reason == "context"
     with pytest.warns(UserWarning, match="context"):
         assert model.generate(token_ids(CONTEXT - 3), max_new_tokens=50).shape[1] == CONTEXT + 1
@@ -148,7 +148,6 @@ def test_split_bundle_generates_the_same(bundle, original):
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(strategies.text(strategies.sampled_from("🙂한é パ\na")))
 def test_streamed_pieces_join_to_whole_characters(text):
-    """Pitfall 6."""
     tokenizer, pieces = make_tokenizer(), []
     stream = TextStream(tokenizer, (), pieces.append)
     for token in tokenizer.encode(text + "🙂한", add_special_tokens=False):
@@ -160,5 +159,5 @@ def test_the_runner_imports_nothing_of_the_exporter(bundle):
     code = "import sys, etkit; etkit.load(sys.argv[1]).chat().send('Hi', max_new_tokens=2); print(*sys.modules)"
     outcome = python("-c", code, bundle("llama3"))
     parts = {name.split(".")[1] for name in outcome.out.split() if name.startswith("etkit.")}
-    assert "runtime" in parts and not parts & {"graph", "lower", "quantize", "checkpoint", "families", "exporter"}
+    assert "runtime" in parts and not parts & {"graph", "checkpoint", "capture", "quantize", "backends", "bundle"}
     assert outcome.err == ""

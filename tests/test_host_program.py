@@ -10,6 +10,8 @@ from helpers import python
 
 import etkit
 
+pytestmark = pytest.mark.quick
+
 
 def test_overlapping_calls_get_their_own_replies(bundle):
     models, prompts = (

@@ -70,6 +70,12 @@ def test_the_headline_command_skips_the_second_copy(hub, tmp_path):
         assert b"hf_secret" not in file.read_bytes() and str(tmp_path).encode() not in file.read_bytes()
 
 
+def test_a_revision_is_asked_for_and_its_commit_recorded(hub, tmp_path):
+    assert export_voxtral(hub, tmp_path, "--revision", "v2", "--no-check", "--quantize", "int8").status == 0
+    assert any(path.endswith("/revision/v2") for path in hub.paths) and not any("/main" in path for path in hub.paths)
+    assert json.loads((tmp_path / "voxtral-pte/etkit.json").read_text())["source"]["revision"] == COMMIT
+
+
 def test_a_download_that_broke_off_is_named(hub, tmp_path):
     assert export_voxtral(hub, tmp_path, "--no-check", "--quantize", "int8", "-o", "first").status == 0
     next((tmp_path / "cache").rglob("model.safetensors")).unlink()

@@ -3,19 +3,16 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import token_ids
+from helpers import float_method, token_ids, traced
 from hypothesis import given, settings, strategies
 
 import etkit
-from etkit.checkpoint.weights import attach, readers_of
+from etkit.backends.xnnpack.memory import Lifetime, place
 from etkit.graph.dims import LENGTH
-from etkit.graph.trace import trace
-from etkit.lower import xnnpack
-from etkit.lower.xnnpack.memory import Lifetime, place
 from etkit.pte.native import load_program
 from etkit.pte.summary import summarize
-from etkit.quantize.plan import Plan
-from etkit.recipe import Recipe
+
+pytestmark = pytest.mark.quick
 
 WEIGHT = torch.randn(6, 6, 3, generator=torch.Generator().manual_seed(0))
 
@@ -42,9 +39,8 @@ FUNCTIONS = {
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_operators_at_every_length(name, tmp_path):
-    graph = trace(FUNCTIONS[name], [((1, LENGTH, 6), torch.float32)], range(1, 10), torch.nn.Module())
-    xnnpack.write(tmp_path / "a.pte", {"forward": graph}, {}, Plan(Recipe(quantize="none"), [], [], tmp_path), print)
-    method = load_program(tmp_path / "a.pte").load_method("forward")
+    graph = traced(FUNCTIONS[name], [(1, LENGTH, 6)], {LENGTH: range(1, 10)})
+    method = float_method(graph, tmp_path)
     for length in (9, 1, 2, 6, 5):
         x = torch.randn(1, length, 6, generator=torch.Generator().manual_seed(length))
         torch.testing.assert_close(method.call([x])[0], FUNCTIONS[name](x), atol=2e-5, rtol=1e-5)
@@ -72,11 +68,9 @@ def test_no_delegate_of_a_large_encoder_holds_all_its_weights(tmp_path):
     model = torch.nn.Sequential(*(torch.nn.Linear(1536, 1536) for _ in range(6)))  # 9 MB each
     x = torch.randn(1, 3, 1536)
     expected = model(x).detach()
-    attach(model, readers_of(model), torch.float32)
-    graph = trace(model, [((1, 3, 1536), torch.float32)], range(1, 2), model)
-    xnnpack.write(tmp_path / "a.pte", {"forward": graph}, {}, Plan(Recipe(quantize="none"), [], [graph], tmp_path), abs)
+    method = float_method(traced(model, [x.shape], {}, model), tmp_path)
     assert summarize(tmp_path / "a.pte").methods["forward"].delegate_calls == 3
-    torch.testing.assert_close(load_program(tmp_path / "a.pte").load_method("forward").call([x])[0], expected)
+    torch.testing.assert_close(method.call([x])[0], expected)
 
 
 def test_same_logits_as_executorchs_whole_graph_lowering(bundle, tmp_path):

@@ -59,7 +59,7 @@ def test_one_layer_of_gpt2_in_float16(tmp_path):
 
 
 def test_overflow_in_half_precision_is_refused(standin, tmp_path):
-    """Pitfall 24. The residual stream grows past 65,504, as Gemma 3's does."""
+    """The residual stream grows past 65,504, as Gemma 3's does."""
     folder = shutil.copytree(standin("qwen3"), tmp_path / "m")
     weights = load_file(folder / "model.safetensors")
     weights["model.layers.0.mlp.down_proj.weight"] *= 1e5

@@ -10,7 +10,7 @@ from hypothesis import given, settings, strategies
 from safetensors.torch import load_file, save_file
 
 import etkit
-from etkit import synthetic
+from etkit.inputs import synthetic
 from etkit.pte.summary import summarize
 from etkit.quantize.gptq import Inputs
 from etkit.quantize.schemes import INT8, Scheme, round_to_nearest
@@ -56,7 +56,7 @@ def test_calibration_helps_and_is_repeatable(bundle, standin, tmp_path):
 
 @pytest.mark.parametrize("quantize", ["none", "int8", "int4"])
 def test_a_table_is_stored_once_only_where_it_is_tied(quantize, standin, tmp_path):
-    """Pitfall 15. The vocabulary is large enough for int4 to divide it."""
+    """The vocabulary is large enough for int4 to divide it."""
     tied = standin("llama3", vocab_size=20000)
     sizes, weights = {}, load_file(tied / "model.safetensors")
     table = weights["model.embed_tokens.weight"]
@@ -89,7 +89,7 @@ def test_both_parts_of_a_divided_table_give_their_rows(standin, original, tmp_pa
 
 
 def test_odd_widths_get_the_nearest_scheme(standin, tmp_path):
-    """Pitfall 16."""
+    """They must not stay float unnoticed."""
     outcome = cli(
         "export", "--model", standin("qwen3", intermediate_size=75), "--quantize", "int4", "-o", tmp_path / "b"
     )

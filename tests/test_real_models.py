@@ -6,8 +6,8 @@ from helpers import GPT2, SMOLLM2, SMOLVLM, STORY, assert_same_generation, cli, 
 from PIL import Image
 
 import etkit
-from etkit import synthetic
-from etkit.runtime.prompts import Message
+from etkit.inputs import synthetic
+from etkit.inputs.messages import Message
 
 smollm2, smolvlm = pytest.mark.xdist_group("SmolLM2"), pytest.mark.xdist_group("SmolVLM")
 TURNS = ["What is the capital of France? Answer briefly.", "And of Japan?", "Say 'thank you' in French."]
@@ -37,7 +37,7 @@ def test_smollm2_generates_as_transformers(bundle, original):
 
 @smollm2
 def test_smollm2_over_three_turns(bundle, original):
-    """Pitfalls 1, 5, 18 and 20: every runner stops at each turn's end, with transformers' text."""
+    """Every runner stops at each turn's end, with transformers' text."""
     model = etkit.load(bundle(SMOLLM2))
     expected = reference_replies(model, original(SMOLLM2), [Message("user", text) for text in TURNS], 100)
     chat = model.chat()
@@ -49,7 +49,7 @@ def test_smollm2_over_three_turns(bundle, original):
 
 @smollm2
 def test_stock_runner_around_the_chunk_size(bundle, original):
-    """Pitfall 3."""
+    """The file takes as many tokens a call as it advertises."""
     runner, model = stock_runner(bundle(SMOLLM2)), etkit.load(bundle(SMOLLM2))
     size, story = model.manifest.limits.max_input_length, model.tokenizer.encode(STORY * 9)
     for length in (size - 1, size, size + 1, 2 * size):
@@ -66,7 +66,7 @@ def test_smollm2_in_int8(bundle):
 
 
 def test_smollm2_in_int4(bundle):
-    """Pitfall 14: the loss is measured on chat and on a tool call."""
+    """int4 can stay fluent and lose its tool calls, so the loss is measured on one, and on chat."""
     folder = bundle(SMOLLM2, quantize="int4")
     verdict = etkit.verify(folder).to_dict()
     assert verdict["passed"] and (folder / "model.pte").stat().st_size <= 90e6
@@ -80,7 +80,6 @@ def test_int4_without_calibration_passes_its_check(name, most, bundle):
 
 
 def test_a_bad_int4_build_is_refused(tmp_path):
-    """Pitfall 14."""
     rules = [{"match": "*_proj", "quantize": "int4", "group": 0}]
     with pytest.raises(etkit.CheckError, match="int8"):
         etkit.export("smollm2", output=tmp_path / "b", quantize="int4", calibration="none", rules=rules)

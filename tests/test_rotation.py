@@ -5,24 +5,20 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import token_ids, with_weights
+from helpers import float_method, token_ids, traced, with_weights
 from hypothesis import given, settings, strategies
 from torch import nn
 
 import etkit
-from etkit.checkpoint.weights import attach, readers_of
 from etkit.graph import ops
 from etkit.graph.dims import LENGTH
 from etkit.graph.evaluate import run
 from etkit.graph.rotation import Rotation
-from etkit.graph.trace import trace
-from etkit.lower import xnnpack
-from etkit.pte.native import load_program
 from etkit.quantize.matrices import users_by_matrix
-from etkit.quantize.plan import Plan
 from etkit.quantize.rotate import rotate
 from etkit.quantize.survey import survey
-from etkit.recipe import Recipe
+
+pytestmark = pytest.mark.quick
 
 seeded = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 
@@ -77,8 +73,7 @@ def rotated(seed, kinds, turn_streams=True):
         weight.data *= torch.randn(weight.shape[-1]).mul(choices.choice([0.1, 0.5])).exp()
     x = torch.randn(1, 20, width) * torch.tensor([30.0, 10.0, *[1.0] * (width - 2)])
     expected = model(x).detach()
-    attach(model, readers_of(model), torch.float32)
-    graph = trace(model, [((1, LENGTH, width), torch.float32)], range(1, 21), model)
+    graph = traced(model, [(1, LENGTH, width)], {LENGTH: range(1, 21)}, model)
     before = survey(graph, [[[x]]], users_by_matrix([graph])).inputs
     rotate(graph, before, turn_streams)
     return x, expected, graph, before
@@ -87,9 +82,8 @@ def rotated(seed, kinds, turn_streams=True):
 @pytest.mark.parametrize("seed", range(30))
 def test_a_rotated_graph_and_its_file_equal_the_model(seed, tmp_path):
     x, expected, graph, _ = rotated(seed, KINDS, turn_streams=seed % 4 > 0)
-    xnnpack.write(tmp_path / "a.pte", {"forward": graph}, {}, Plan(Recipe(quantize="none"), [graph], [], tmp_path), abs)
-    method = load_program(tmp_path / "a.pte").load_method("forward")
-    for found in (run(graph, x), method.call([x])[0], method.call([x[:, :1].clone()])[0]):
+    method = float_method(graph, tmp_path)
+    for found in (run(graph, x)[0], method.call([x])[0], method.call([x[:, :1].clone()])[0]):
         assert (found - expected[:, : found.shape[1]]).abs().max() < 1e-4 * expected.std()
 
 

@@ -1,4 +1,4 @@
-"""Pitfalls 5 and 17: the file that a bundle names gives transformers' ids in ExecuTorch's C++ tokenizer."""
+"""The file that a bundle names gives transformers' ids in ExecuTorch's C++ tokenizer."""
 
 import unicodedata
 
@@ -9,6 +9,8 @@ from standin_processors import make_tokenizer
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from etkit.bundle.tokenizer import SAMPLES, device_ids, device_tokenizer
+
+pytestmark = pytest.mark.quick
 
 TEXT = "Crème brûlée, パンダ, 한글 e\u0301     a\n\n\n\n\nt"
 

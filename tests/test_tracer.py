@@ -5,15 +5,13 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import float_method, traced
 
 import etkit
 from etkit.graph.dims import LENGTH
 from etkit.graph.evaluate import run
-from etkit.graph.trace import trace
-from etkit.lower import xnnpack
-from etkit.pte.native import load_program
-from etkit.quantize.plan import Plan
-from etkit.recipe import Recipe
+
+pytestmark = pytest.mark.quick
 
 LONGEST, WIDTH = 200, 8
 LENGTHS = (1, 2, 3, WIDTH, 37, LONGEST)
@@ -26,9 +24,9 @@ class Layer(torch.nn.Module):
         self.forward = function
 
 
-def traced(function):
+def traced_layer(function):
     model = torch.nn.ModuleDict({"inner": Layer(function)})
-    return trace(model["inner"], [((1, LENGTH, WIDTH), torch.float32)], range(1, LONGEST + 1), model)
+    return traced(model["inner"], [(1, LENGTH, WIDTH)], {LENGTH: range(1, LONGEST + 1)}, model)
 
 
 def length(x):
@@ -67,6 +65,8 @@ VALUES = [
     lambda a, b: a - b.mean(1, keepdim=True),
     lambda a, b: a.cumsum(1) / length(a),
     lambda a, b: a.flip(1),
+    lambda a, b: a - b.max(-1, keepdim=True).values,
+    lambda a, b: torch.cat([a.topk(3).values, b[..., 3:]], -1),
     lambda a, b: torch.cat([a[..., 4:], b[..., ::2]], -1),
     lambda a, b: torch.cat([a[:, :1], b], 1)[:, :-1],
     lambda a, b: torch.cat([a[:, :1], b[:, :-1]], 1),
@@ -122,14 +122,13 @@ def check_or_refusal(program, folder):
     except RuntimeError:  # such as a write to an expanded tensor
         return False
     try:
-        graph = traced(program)
-        xnnpack.write(folder / "a.pte", {"forward": graph}, {}, Plan(Recipe(quantize="none"), [], [], folder), abs)
+        graph = traced_layer(program)
+        method = float_method(graph, folder)
     except etkit.UnsupportedError as refusal:
         assert "inner" in str(refusal)
         return False
-    method = load_program(folder / "a.pte").load_method("forward")
     for x, wanted in zip(inputs, expected, strict=True):
-        torch.testing.assert_close(run(graph, x), wanted, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(run(graph, x)[0], wanted, atol=1e-4, rtol=1e-4)
         torch.testing.assert_close(method.call([x])[0], wanted, atol=1e-4, rtol=1e-4)
     return True
 
@@ -181,7 +180,15 @@ COUNT = torch.zeros(1)
 )
 def test_what_a_graph_cannot_hold_is_refused(function, cause):
     with pytest.raises(etkit.UnsupportedError, match=rf"inner \(Layer\).*{cause}"):
-        traced(function)
+        traced_layer(function)
+
+
+def test_a_branch_on_the_length_is_refused_with_its_line():
+    def function(x):
+        return x * 2 if length(x) > 4 else x
+
+    with pytest.raises(etkit.UnsupportedError, match=rf"test_tracer.py:{function.__code__.co_firstlineno + 1}\)"):
+        traced_layer(function)
 
 
 def test_a_shortcut_for_one_token_is_traced(tmp_path):

@@ -8,10 +8,10 @@ import torch
 from helpers import STORY, cli, with_weights
 
 import etkit
-from etkit import synthetic
+from etkit.inputs import synthetic
+from etkit.inputs.messages import Message
+from etkit.inputs.stitching import Stitcher
 from etkit.runtime.decoder import Decoder
-from etkit.runtime.prompts import Message
-from etkit.runtime.stitching import Stitcher
 from etkit.verification.stock import difference
 
 
@@ -52,7 +52,7 @@ def test_image_embeddings_shifted(quantize, bundle, standin):
     embed, folder = Stitcher.embed, bundle("llava", quantize=quantize)
 
     def shifted(self, chunk):
-        for unit in self._prompt.units:
+        for unit in self._units:
             unit.positions = unit.positions.sort().values.roll(1)
         return embed(self, chunk)
 

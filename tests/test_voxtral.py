@@ -9,7 +9,7 @@ import torch
 from helpers import ROOT, assert_same_generation, cli, python, run_app, write_sound
 
 import etkit
-from etkit import synthetic
+from etkit.inputs import synthetic
 from etkit.pte.native import load_program
 
 pytestmark = pytest.mark.xdist_group("voxtral")
@@ -54,8 +54,8 @@ def test_transcription(bundle, original, tmp_path):
     ],
 )
 def test_preprocessor_gives_the_processors_features(name, parts, bundle):
-    """Pitfall 7: the floor of a quiet chunk follows the loud one."""
-    from etkit.runtime.prompts import Message
+    """A clip is taken whole: the floor of a quiet chunk follows the loud one."""
+    from etkit.inputs.messages import Message
 
     samples = np.concatenate([gain * synthetic.sound(0, seconds, 16000) for seconds, gain in parts])
     expected = etkit.load(bundle(name)).prompter.chat([Message("user", "Hi", [samples])])["input_features"]
@@ -66,7 +66,7 @@ def test_preprocessor_gives_the_processors_features(name, parts, bundle):
 
 
 def test_95_seconds_in_the_stock_runner(bundle, tmp_path):
-    """Pitfall 19."""
+    """Four chunks are more than one call of the decoder takes, and the stock runner divides nothing."""
     file = write_sound(tmp_path / "long.wav", 95)
     [turn] = run_app(
         "stock_multimodal", bundle("voxtral"), "--audio", file, "--say", "Who speaks?", "--max-new-tokens", 10
@@ -82,7 +82,7 @@ def test_whispers_real_encoder(quantize, standin, tmp_path):
     folder = etkit.export("voxtral", standin("voxtral", whisper=True), tmp_path / "b", quantize=quantize)
     manifest = etkit.load(folder).manifest
     assert manifest.fidelity["encoder_error"] < {"none": 1e-4, "int8": 0.2}[quantize]
-    assert manifest.media.audio.max_seconds >= 300 and manifest.limits.context - 300 * 12.5 > 1000
+    assert manifest.media[0].audio.max_seconds >= 300 and manifest.limits.context - 300 * 12.5 > 1000
 
 
 def test_the_published_layout(standin, original, tmp_path):
@@ -122,7 +122,7 @@ def test_bad_audio(bundle, tmp_path):
 
 
 def test_export_memory_follows_neither_depth_nor_context(standin, tmp_path):
-    """Pitfall 8. The deep model's float weights are 450 MB more, and the long context's square would be gigabytes."""
+    """The deep model's float weights are 450 MB more, and the long context's square would be gigabytes."""
     # Measured from a small process, since a child starts with its parent's peak.
     code = "import sys; from measuring import *; print(measured([*ETKIT, *sys.argv[1:]])['peak_bytes'])"
     peaks = []

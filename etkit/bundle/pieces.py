@@ -4,13 +4,17 @@ They are cut out of real prompts that hold marker words, so they are right for t
 """
 
 import re
-from typing import Any
+from dataclasses import dataclass
 
-from etkit import dates, synthetic
 from etkit.errors import UsageError
-from etkit.runtime.prompts import Message, Prompter, as_list
+from etkit.inputs import dates, synthetic
+from etkit.inputs.messages import Message
+from etkit.inputs.prompts import Prompter
+from etkit.spec.device import PromptPieces
+from etkit.spec.media import Medium
 
-_SYSTEM, _EARLIER, _REPLY, _TEXT, _UNIT = "Systemword", "Earlierword", "Replyword", "Textword", "\0"
+_SYSTEM, _EARLIER, REPLY, TEXT, _UNIT = "Systemword", "Earlierword", "Replyword", "Textword", "\0"
+HISTORY = [Message("user", _EARLIER), Message("assistant", REPLY)]
 NO_PIECES = (
     "The chat template has no fixed pieces, as it computes with the date or changes the user's text. "
     "An app has to render chat_template.jinja itself."
@@ -18,102 +22,101 @@ NO_PIECES = (
 Examples = list[tuple[str, list[int]]]  # text, and the ids that transformers has for it
 
 
-def prompt_pieces(prompter: Prompter) -> tuple[dict[str, Any], Examples]:
+@dataclass(frozen=True)
+class _Form:
+    """A form of turn: what comes before it, and the medium of which it has two units."""
+
+    start: str  # "first", "later" or "first_with_system"
+    medium: Medium | None
+
+    @property
+    def name(self) -> str:
+        if self.medium is None:
+            return self.start
+        return f"{self.start}_and_media" if "_with_" in self.start else f"{self.start}_with_media"
+
+    def messages(self, prompter: Prompter) -> list[Message]:
+        before = {"first": [], "later": HISTORY, "first_with_system": [Message("system", _SYSTEM)]}[self.start]
+        files = prompter.read_as(self.medium, [synthetic.sample(self.medium, 0, 0.1)]) if self.medium else []
+        return [*before, Message("user", TEXT, files * 2)]
+
+
+@dataclass
+class _Rendering:
+    text: str  # with markers for the date
+    example: str  # on one day
+    ids: list[int]
+
+
+def prompt_pieces(prompter: Prompter) -> tuple[PromptPieces, Examples]:
     """The pieces of each form of turn that the template allows, and prompts to try a tokenizer on."""
-    history = [Message("user", _EARLIER), Message("assistant", _REPLY)]
-    starts = {"first": [], "later": history} | (
-        {"first_with_system": [Message("system", _SYSTEM)]} if prompter.has_template else {}
+    starts = ["first", "later", "first_with_system"] if prompter.has_template else ["first", "later"]
+    forms = [_Form(start, medium) for start in starts for medium in (None, *prompter.media)]
+    tried = [(form, _rendering(prompter, form)) for form in forms]
+    renderings = [(form, rendering) for form, rendering in tried if rendering]
+    turns: dict[str, dict[str, str]] = {}
+    for name in dict.fromkeys(form.name for form in forms):
+        versions = [rendering and _cut(rendering.text, form) for form, rendering in tried if form.name == name]
+        if versions[0] and versions.count(versions[0]) == len(versions):  # one form has to serve every medium
+            turns[name] = versions[0]
+    texts = {form.name: rendering.text for form, rendering in renderings}
+    pieces = PromptPieces(
+        turns=turns,
+        special_tokens=_special_tokens(prompter, {token for _, rendering in renderings for token in rendering.ids}),
+        history_is_rewritten=_is_history_rewritten(texts.get("first", ""), texts.get("later", "")),
+        dates=dates.markers(piece for turn in turns.values() for piece in turn.values()),
     )
-    endings: dict[str, list[Any]] = {"": []}
-    if media := prompter.media:
-        unit = synthetic.sample(media, 0, 0.1)
-        files = prompter.read(**{"audio" if media.audio else "images": [unit]})
-        endings["_with_media"] = files * 2
-    forms, texts, examples = {}, {}, []
-    used: set[int] = set()
-    for start, before in starts.items():
-        for ending, files in endings.items():
-            messages = [*before, Message("user", _TEXT, files)]
-            try:
-                example, ids = _rendered(prompter, messages, dates.stopped_clock(dates.SAMPLE_DAYS[0]))
-            except UsageError:  # the template has no such turn
-                continue
-            text = _for_any_day(prompter, messages) if prompter.tells_date else example
-            if text is None:
-                continue
-            texts[start + ending] = text
-            used.update(token for token in ids if not media or token != media.placeholder_id)
-            examples += [] if files else [(example, ids)]
-            if pieces := _cut(text.partition(_REPLY)[2] if before is history else text, start, bool(files)):
-                forms[(start + ending).replace("system_with", "system_and")] = pieces
-    # Some templates write earlier turns differently from the latest: they drop its reasoning, say.
-    earlier = texts.get("later", "").partition(_REPLY)[0].replace(_EARLIER, _TEXT)
-    is_rewritten = earlier.rstrip(" ") != texts.get("first", "").rstrip(" ")
-    special = [token for token in sorted(used) if not prompter.tokenizer.decode([token], skip_special_tokens=True)]
-    names = [name for name in prompter.tokenizer.convert_ids_to_tokens(special) if name.strip("▁")]
-    markers = dates.markers(piece for form in forms.values() for piece in form.values())
-    return {"turns": forms, "special_tokens": names, "history_is_rewritten": is_rewritten, "dates": markers}, examples
+    return pieces, [(rendering.example, rendering.ids) for form, rendering in renderings if form.medium is None]
 
 
-def stops(settings: Any, prompter: Prompter) -> tuple[dict[int, str], list[str]]:
-    """The tokens and the texts that end a reply: those of the generation settings, and the template's end of turn."""
-    tokenizer, ids, texts = prompter.tokenizer, as_list(settings.eos_token_id), as_list(settings.stop_strings)
-    ending = _end_of_turn(prompter)
-    added = tokenizer.get_added_vocab() if ending else {}
-    if markers := [name for name in added if name.strip() and name in ending]:
-        ids.append(added[min(markers, key=lambda name: (ending.index(name), -len(name)))])
-    elif ending:
-        texts.append(ending)
-    names = {token: (tokenizer.convert_ids_to_tokens(token) or "") if token < len(tokenizer) else "" for token in ids}
-    return names, texts
+def _is_history_rewritten(first: str, later: str) -> bool:
+    """Some templates write earlier turns differently from the latest: they drop its reasoning, say."""
+    earlier = later.partition(REPLY)[0].replace(_EARLIER, TEXT)
+    return earlier.rstrip(" ") != first.rstrip(" ")
 
 
-def _end_of_turn(prompter: Prompter) -> str:
-    """What follows a reply. Where the last turn has nothing, that is what starts the next."""
-    if not (prompter.has_template and hasattr(prompter.tokenizer, "backend_tokenizer")):
-        return ""  # Mistral's tokenizers end every turn with their EOS
-    history = [Message("user", _EARLIER), Message("assistant", _REPLY)]
-    for messages in (history, [*history, Message("user", _TEXT)]):
-        try:
-            ids = prompter.chat(messages, reply=False)["input_ids"][0]
-        except UsageError:
-            continue
-        after = prompter.tokenizer.decode(ids, clean_up_tokenization_spaces=False).partition(_REPLY)[2]
-        if ending := after.partition(_TEXT)[0].rstrip():
-            return ending
-    return ""
+def _special_tokens(prompter: Prompter, used: set[int]) -> list[str]:
+    tokenizer, placeholders = prompter.tokenizer, {medium.placeholder_id for medium in prompter.media}
+    special = [
+        token for token in sorted(used - placeholders) if not tokenizer.decode([token], skip_special_tokens=True)
+    ]
+    return [name for name in tokenizer.convert_ids_to_tokens(special) if name.strip("▁")]
 
 
-def _for_any_day(prompter: Prompter, messages: list[Message]) -> str | None:
-    """A prompt with markers for the date; None if the template computes with it, which no marker can stand for."""
+def _rendering(prompter: Prompter, form: _Form) -> _Rendering | None:
+    """None if the template has no such turn, or computes with the date, which no marker can stand for."""
+    messages = form.messages(prompter)
+
+    def rendered(clock: str) -> tuple[str, list[int]]:
+        ids = prompter.chat(messages, clock=clock, one_unit=True)["input_ids"][0].tolist()
+        return _with_units_marked(prompter, ids, form.medium), ids
+
     try:
-        text = _rendered(prompter, messages, dates.MARKING_CLOCK)[0]
+        example, ids = rendered(dates.stopped_clock(dates.SAMPLE_DAYS[0]))
+        if not prompter.tells_date:
+            return _Rendering(example, example, ids)
+        text, _ = rendered(dates.MARKING_CLOCK)
+        is_right = all(dates.filled(text, day) == rendered(dates.stopped_clock(day))[0] for day in dates.SAMPLE_DAYS)
     except UsageError:
         return None
-    for day in dates.SAMPLE_DAYS:
-        if dates.filled(text, day) != _rendered(prompter, messages, dates.stopped_clock(day))[0]:
-            return None
-    return text
+    return _Rendering(text, example, ids) if is_right else None
 
 
-def _rendered(prompter: Prompter, messages: list[Message], clock: str) -> tuple[str, list[int]]:
-    media = prompter.media
-    ids = prompter.chat(messages, clock=clock, **(media.single_unit_options if media else {}))["input_ids"][0].tolist()
+def _with_units_marked(prompter: Prompter, ids: list[int], medium: Medium | None) -> str:
     text = prompter.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-    if media and messages[-1].media:
-        placeholder = prompter.tokenizer.convert_ids_to_tokens(media.placeholder_id)
-        count = ids.count(media.placeholder_id) // len(messages[-1].media)
-        text = re.sub(f"(?:{re.escape(placeholder)}){{{count}}}", _UNIT, text)
-        # An app writes this itself, after a picture's tiles.
-        text = text.replace(media.preparation.get("before_thumbnail", "") + _UNIT, _UNIT)
-    return text, ids
+    if medium is None:
+        return text
+    placeholder = re.escape(prompter.tokenizer.convert_ids_to_tokens(medium.placeholder_id))
+    text = re.sub(f"(?:{placeholder}){{{ids.count(medium.placeholder_id) // 2}}}", _UNIT, text)
+    return text.replace(medium.before_one_unit + _UNIT, _UNIT)  # an app writes that itself, after a picture's tiles
 
 
-def _cut(text: str, start: str, has_media: bool) -> dict[str, str] | None:
-    marks = {"before_system": _SYSTEM} if start == "first_with_system" else {}
-    marks |= {"before_media": _UNIT, "between_media": _UNIT} if has_media else {}
+def _cut(text: str, form: _Form) -> dict[str, str] | None:
+    marks = {"before_system": _SYSTEM} if form.start == "first_with_system" else {}
+    marks |= {"before_media": _UNIT, "between_media": _UNIT} if form.medium else {}
+    text = text.partition(REPLY)[2] if form.start == "later" else text
     pieces = {}
-    for name, mark in (marks | {"before_text": _TEXT}).items():
+    for name, mark in (marks | {"before_text": TEXT}).items():
         pieces[name], found, text = text.partition(mark)
         if not found:  # the template drops this part, or moves it
             return None

@@ -3,14 +3,14 @@
 import json
 from pathlib import Path
 
-from etkit.bundle.manifest import README, Manifest
+from etkit.spec.manifest import README, Manifest
 from etkit.templating import render
 
 
 def write_readme(folder: Path, manifest: Manifest) -> None:
     text = render(
         Path(__file__).with_name("README.md.jinja"),
-        **dict(manifest),
+        **dict(manifest) | {"recipe": manifest.choices},
         precision=manifest.precision,
         quoted=_quoted,
         kotlin=lambda text: _quoted(text).replace("$", "\\$"),

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from etkit.bundle.manifest import FILE_NAME, read_manifest
 from etkit.errors import BundleError, EtkitError, UsageError
+from etkit.spec.manifest import FILE_NAME, read_manifest
 
 _ELSEWHERE = "Choose another folder with -o."
 _LOCK, _NEW, _OLD = "lock", "new", "old"
@@ -82,7 +82,7 @@ def _publish(work: Path, output: Path, foreign: list[Path]) -> None:
         with file.open("rb+") as written:
             os.fsync(written.fileno())
     for path in foreign:
-        if (output / path).is_dir() and not (output / path).is_symlink():
+        if _is_folder(output / path):
             (new / path).mkdir(exist_ok=True)
         elif (new / path).exists():
             raise UsageError(
@@ -91,13 +91,17 @@ def _publish(work: Path, output: Path, foreign: list[Path]) -> None:
             )
         else:
             shutil.copy2(output / path, new / path, follow_symlinks=False)
-    for path in [*foreign, Path()] if output.exists() else ():
-        if (output / path).is_dir() and not (output / path).is_symlink():
+    for path in [*foreign, Path()]:
+        if _is_folder(output / path):
             _copy_permissions(output / path, new / path)
     if not (output.exists() and _exchange(new, output)):
         if output.exists():
             output.rename(work / _OLD)  # the next export puts it back if this one dies here
         new.rename(output)
+
+
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
 
 
 def _copy_permissions(old: Path, new: Path) -> None:

@@ -8,8 +8,8 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
-from etkit.bundle.manifest import Tokenizer
 from etkit.bundle.pieces import Examples
+from etkit.spec.device import Tokenizer
 
 REPAIRED_FILE = "device_tokenizer.json"
 SAMPLES = [
@@ -50,16 +50,12 @@ def device_tokenizer(folder: Path, tokenizer: Any, prompts: Examples) -> Tokeniz
         if result.file == REPAIRED_FILE:
             (folder / REPAIRED_FILE).write_text(json.dumps(repaired, ensure_ascii=False), encoding="utf-8")
     # The space that some tokenizers put before a text is part of the prompt's pieces.
-    lead = (
-        " "
-        if tokenizer.convert_ids_to_tokens(tokenizer.encode("A", add_special_tokens=False))[0].startswith("▁")
-        else ""
-    )
+    first_token = tokenizer.convert_ids_to_tokens(tokenizer.encode("A", add_special_tokens=False))[0]
+    lead = " " if first_token.startswith("▁") else ""
     examples = [*prompts, *((lead + text, tokenizer.encode(text, add_special_tokens=False)) for text in SAMPLES)]
     form: Any = result.normalize
-    found = device_ids(
-        folder / str(result.file), [unicodedata.normalize(form, text) if form else text for text, _ in examples]
-    )
+    texts = [unicodedata.normalize(form, text) if form else text for text, _ in examples]
+    found = device_ids(folder / str(result.file), texts)
     wrong = [text for (text, ids), own in zip(examples, found or [], strict=False) if ids != own]
     if found is None or wrong:
         (folder / REPAIRED_FILE).unlink(missing_ok=True)
@@ -70,10 +66,8 @@ def device_tokenizer(folder: Path, tokenizer: Any, prompts: Examples) -> Tokeniz
 
 def _repaired(original: dict[str, Any]) -> tuple[dict[str, Any], Tokenizer]:
     fields, result = copy.deepcopy(original), Tokenizer(file="tokenizer.json")
-    normalizers, splitters = (
-        _steps(fields.get("normalizer"), "normalizers"),
-        _steps(fields.get("pre_tokenizer"), "pretokenizers"),
-    )
+    normalizers = _steps(fields.get("normalizer"), "normalizers")
+    splitters = _steps(fields.get("pre_tokenizer"), "pretokenizers")
     for step in list(normalizers):
         if step["type"] in _UNICODE_FORMS:
             normalizers.remove(step)
@@ -90,11 +84,8 @@ def _repaired(original: dict[str, Any]) -> tuple[dict[str, Any], Tokenizer]:
             index = splitters.index(step)
             splitters[index : index + 1] = [split] if step.get("split", True) else []
             result.notes.append("Metaspace, which ExecuTorch lacks, is written as a replacement.")
-    if any(
-        "SpecialToken" in part
-        for step in _steps(fields.get("post_processor"), "processors")
-        for part in step.get("single", [])
-    ):
+    templates = [step.get("single", []) for step in _steps(fields.get("post_processor"), "processors")]
+    if any("SpecialToken" in part for template in templates for part in template):
         fields["post_processor"] = None
         result.notes.append("It adds no BOS, whatever `num_bos` is: the prompt's pieces have it.")
     if runs := _added_runs_of_spaces(fields):
@@ -117,8 +108,6 @@ def _added_runs_of_spaces(fields: dict[str, Any]) -> list[dict[str, Any]]:
 def _steps(component: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
     if component is None:
         return []
-    return (
-        [step for part in component[key] for step in _steps(part, key)]
-        if component["type"] == "Sequence"
-        else [component]
-    )
+    if component["type"] != "Sequence":
+        return [component]
+    return [step for part in component[key] for step in _steps(part, key)]

@@ -14,8 +14,9 @@ from torch.nn import Module
 
 from etkit.checkpoint.parts import refuse_unmergeable
 from etkit.checkpoint.source import ADAPTER_FILES, Source
-from etkit.checkpoint.weights import LazyWeight, attach, file_readers, readers_of
+from etkit.checkpoint.weights import attach, file_readers, readers_of
 from etkit.errors import SAVE_AGAIN, EtkitError, UnsupportedError, first_line
+from etkit.graph.lazy import LazyWeight
 
 _OTHER_BASE = "Pass --base with the model that it was trained on."
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # other ways to start a LoRA change the base's weights

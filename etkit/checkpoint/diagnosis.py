@@ -7,7 +7,8 @@ import torch
 
 from etkit.checkpoint.model import Checkpoint
 from etkit.errors import EtkitError, UnsupportedError, UsageError, first_line
-from etkit.runtime.prompts import Message, Prompter
+from etkit.inputs.messages import Message
+from etkit.inputs.prompts import Prompter
 
 
 @contextlib.contextmanager

@@ -11,8 +11,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, rename_source_key
 
 from etkit.checkpoint.parts import already_quantized
-from etkit.checkpoint.weights import Reader
 from etkit.errors import EtkitError
+from etkit.graph.lazy import Reader
 
 _SAME_RUN = "config.json and the weights have to come from the same model."
 
@@ -71,11 +71,8 @@ def refuse_leftovers(model: Any, missing: Iterable[str], strays: Iterable[str], 
     """A weight that the files lack would stay random. One in a layer that the model lacks would be dropped."""
     layers = tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, torch.nn.ModuleList))
     harmless = [r"_fake_quantizer\.", *(model._keys_to_ignore_on_load_unexpected or ())]
-    unread = sorted(
-        name
-        for name in strays
-        if name.endswith((".weight", ".bias")) and not any(re.search(pattern, name) for pattern in harmless)
-    )
+    weights = (name for name in strays if name.endswith((".weight", ".bias")))
+    unread = sorted(name for name in weights if not re.search("|".join(harmless), name))
     lacking = min(missing, default=None)
     if lacking and any(".lora_" in name for name in unread):
         raise EtkitError(

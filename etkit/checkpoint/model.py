@@ -10,13 +10,13 @@ import transformers
 from accelerate import init_empty_weights
 from transformers import AutoConfig, GenerationConfig
 
-from etkit import families
 from etkit.checkpoint.matching import is_plain_float, matched, refuse_leftovers
-from etkit.checkpoint.parts import Parts, already_quantized, refuse_other_kinds
+from etkit.checkpoint.parts import KnownLoading, Loading, Parts, already_quantized, refuse_other_kinds
 from etkit.checkpoint.processors import given_processor, read_processor
 from etkit.checkpoint.source import Source
-from etkit.checkpoint.weights import Reader, attach, file_readers, readers_of
+from etkit.checkpoint.weights import attach, file_readers, readers_of
 from etkit.errors import SAVE_AGAIN, EtkitError, UnsupportedError, UsageError, first_line
+from etkit.graph.lazy import Reader
 from etkit.progress import notice
 
 
@@ -37,7 +37,7 @@ class Checkpoint:
 def open_checkpoint(parts: Parts, processor: Any, dtype: torch.dtype) -> Checkpoint:
     """The checkpoint in these folders. `processor`, unless it is None, takes the place of theirs."""
     model = _skeleton(parts, dtype)
-    processor = read_processor(parts, model.config) if processor is None else given_processor(processor, model.config)
+    processor = read_processor(parts, model.config) if processor is None else given_processor(processor, parts.loading)
     stored = {key: reader for file in parts.whole.shards() for key, reader in file_readers(file).items()}
     readers = matched(model, stored, parts.whole.name)
     if readers is None:
@@ -61,7 +61,7 @@ def open_checkpoint(parts: Parts, processor: Any, dtype: torch.dtype) -> Checkpo
     return checkpoint
 
 
-def from_loaded(model: Any, processor: Any, dtype: torch.dtype) -> Checkpoint:
+def from_loaded(model: Any, known: KnownLoading, processor: Any, dtype: torch.dtype) -> Checkpoint:
     """A checkpoint that reads the weights of a model in memory, and changes nothing of it."""
     if processor is None:
         raise UsageError("A loaded model needs its tokenizer or processor.", "Pass it as `processor=`.")
@@ -73,8 +73,7 @@ def from_loaded(model: Any, processor: Any, dtype: torch.dtype) -> Checkpoint:
         raise UsageError("Some of this model's weights are not in memory.", "Pass its folder or name instead.")
     if not all(is_plain_float(weight) for weight in model.parameters() if weight.dim() > 1):
         raise already_quantized(f"This {kind}")
-    path = Path(model.name_or_path)
-    name = (path.name if path.is_dir() or path.is_absolute() else model.name_or_path) or model.config.model_type
+    name = _without_path(model.name_or_path) or model.config.model_type
     hollow = {
         id(weight): torch.nn.Parameter(torch.empty_like(weight, device="meta"), False) for weight in model.parameters()
     }
@@ -87,7 +86,13 @@ def from_loaded(model: Any, processor: Any, dtype: torch.dtype) -> Checkpoint:
     for inner, _ in list(lazy.named_modules()):
         if inner.endswith("_fake_quantizer"):  # of quantization-aware training: etkit does the rounding
             lazy.set_submodule(inner, torch.nn.Identity())
-    return Checkpoint(_ready(lazy, dtype), given_processor(processor, model.config), name)
+    loading = known(model.config.model_type) or Loading()
+    return Checkpoint(_ready(lazy, dtype), given_processor(processor, loading), name)
+
+
+def _without_path(name: str) -> str:
+    path = Path(name)
+    return path.name if path.is_dir() or path.is_absolute() else name
 
 
 def _skeleton(parts: Parts, dtype: torch.dtype) -> Any:
@@ -95,7 +100,7 @@ def _skeleton(parts: Parts, dtype: torch.dtype) -> Any:
     trust = {"trust_remote_code": parts.trust_remote_code}
     try:
         config = AutoConfig.from_pretrained(parts.whole.folder, **trust)
-        auto_class = getattr(transformers, families.find(config.model_type).auto_class)
+        auto_class = getattr(transformers, parts.loading.auto_class)
         vars(config).pop("quantization_config", None)
         with init_empty_weights(include_buffers=False):
             model = auto_class.from_config(config, dtype=dtype, attn_implementation="eager", **trust)

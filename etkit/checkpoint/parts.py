@@ -1,5 +1,6 @@
 """Which folders make up a checkpoint: a whole model, and perhaps an adapter on it. No weight is read here."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,6 @@ from typing import Any
 from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from etkit import families
 from etkit.checkpoint.source import ADAPTER_FILES, WEIGHT_FILES, Source, is_hub_name, locate
 from etkit.errors import SAVE_AGAIN, EtkitError, UnsupportedError, UsageError
 
@@ -16,10 +16,22 @@ _GIVE_BASE = "Pass --base with the float model's folder or hub name."
 
 
 @dataclass(frozen=True)
+class Loading:
+    """How transformers loads an architecture. The defaults are a plain decoder's."""
+
+    auto_class: str = "AutoModelForCausalLM"
+    has_encoders: bool = False  # and so a processor around its tokenizer
+
+
+KnownLoading = Callable[[str | None], Loading | None]  # of a `model_type` that has a family
+
+
+@dataclass(frozen=True)
 class Parts:
     whole: Source  # has the config and all weights
     adapter: Source | None
     trust_remote_code: bool
+    loading: Loading
 
     @property
     def named(self) -> Source:
@@ -33,24 +45,31 @@ class Parts:
 
 
 def find_parts(
-    name: str, revision: str | None, base: str | None, base_revision: str | None, trust_remote_code: bool
+    name: str,
+    known: KnownLoading,
+    *,
+    revision: str | None = None,
+    base: str | None = None,
+    base_revision: str | None = None,
+    trust_remote_code: bool = False,
 ) -> Parts:
     """Locate a checkpoint. What its config shows to be unsupported is refused before any weight is downloaded."""
     named = locate(name, revision, code=trust_remote_code, weights=False)
     if named.is_adapter() and not base and not _is_whole(named):
         base, base_revision = _trained_on(named)
     if not (named.is_adapter() and base):
-        _refuse_unsupported(named, trust_remote_code)
+        loading = _loading(named, known, trust_remote_code)
         named = _with_weights(locate(name, revision, code=trust_remote_code))
-        return Parts(named, named if named.is_adapter() else None, trust_remote_code)
+        return Parts(named, named if named.is_adapter() else None, trust_remote_code, loading)
     whole = locate(base, base_revision, code=trust_remote_code, weights=False)
     if whole.is_adapter() and whole.folder.resolve() != named.folder.resolve():
         raise UsageError(f"The base {whole.name} is an adapter itself.", f"Merge that one first. {_GIVE_BASE}")
     if is_quantized(_config(whole)):
         raise UsageError(f"The base of {named.name}, {whole.name}, is already quantized.", _GIVE_BASE)
-    _refuse_unsupported(whole, trust_remote_code)
+    loading = _loading(whole, known, trust_remote_code)
     adapter = _with_weights(locate(name, revision, code=trust_remote_code), whole=False)
-    return Parts(_with_weights(locate(base, base_revision, code=trust_remote_code)), adapter, trust_remote_code)
+    whole = _with_weights(locate(base, base_revision, code=trust_remote_code))
+    return Parts(whole, adapter, trust_remote_code, loading)
 
 
 def _is_whole(adapter: Source) -> bool:
@@ -99,23 +118,27 @@ def _config(source: Source) -> dict[str, Any]:
     raise UsageError(f"{source.name} has no config.json.", remedy)
 
 
-def _refuse_unsupported(source: Source, trust_remote_code: bool) -> None:
+def _loading(source: Source, known: KnownLoading, trust_remote_code: bool) -> Loading:
+    """Refuses a model that etkit can't export."""
     fields = _config(source)
     refuse_other_kinds(fields, source.name)
     model_type = fields.get("model_type")
-    if model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or families.find(model_type) is not families.Family:
-        return
+    if loading := known(model_type):
+        return loading
+    if model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return Loading()
     if "AutoModelForCausalLM" in fields.get("auto_map", {}):
-        if not trust_remote_code:
-            raise UsageError(
-                f"{source.name} needs to run code of its own.", "Read its .py files, then pass --trust-remote-code."
-            )
-    elif model_type is None:
-        raise EtkitError(f"config.json of {source.name} has no `model_type`.", SAVE_AGAIN)
-    else:
-        raise UnsupportedError(
-            f"{source.name} is a '{model_type}' model, for which etkit has no family.", _WHAT_EXPORTS
+        if trust_remote_code:
+            return Loading()
+        raise UsageError(
+            f"{source.name} needs to run code of its own.", "Read its .py files, then pass --trust-remote-code."
         )
+    if model_type is None:
+        raise EtkitError(f"config.json of {source.name} has no `model_type`.", SAVE_AGAIN)
+    raise UnsupportedError(
+        f"{source.name} is a '{model_type}' model, for which etkit has no family.",
+        "A decoder with an encoder needs one: see docs/adding-a-model.md.",
+    )
 
 
 def is_quantized(config: dict[str, Any]) -> bool:
@@ -145,7 +168,6 @@ def refuse_other_kinds(config: dict[str, Any], name: str) -> None:
 
 def unwrapped(model: Any) -> Any:
     """The transformers model inside torch.compile's, data parallelism's and PEFT's wrappers. Its adapters stay in."""
-
     while not isinstance(model, PreTrainedModel):
         children = getattr(model, "_modules", {})
         if "base_model" in children:

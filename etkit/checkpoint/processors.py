@@ -5,17 +5,17 @@ from typing import Any
 
 from transformers import AutoProcessor, AutoTokenizer, PreTrainedTokenizerBase, ProcessorMixin
 
-from etkit import families
-from etkit.checkpoint.parts import Parts
+from etkit.checkpoint.parts import Loading, Parts
 from etkit.checkpoint.source import Source
 from etkit.errors import EtkitError, UsageError, first_line, require_type
 
+_JSON_FILES = ("tokenizer.json", "tokenizer_config.json", "processor_config.json", "preprocessor_config.json")
 _SAVE_IT = "Save the model's tokenizer or processor into the same folder."
 
 
-def given_processor(processor: Any, config: Any) -> Any:
+def given_processor(processor: Any, loading: Loading) -> Any:
     """A copy of what the caller passed."""
-    if families.find(config.model_type).modality:
+    if loading.has_encoders:
         require_type("processor", processor, ProcessorMixin, "the model's AutoProcessor, since it has an encoder")
     elif isinstance(processor, ProcessorMixin):
         processor = processor.tokenizer
@@ -33,21 +33,17 @@ def read_processor(parts: Parts, config: Any) -> Any:
         try:
             return loader.from_pretrained(source.folder, config=config, trust_remote_code=parts.trust_remote_code)
         except Exception as error:  # the tokenizers library raises plain Exceptions
-            for name in (
-                "tokenizer.json",
-                "tokenizer_config.json",
-                "processor_config.json",
-                "preprocessor_config.json",
-            ):
+            for name in _JSON_FILES:
                 if source.files([name]):
                     source.read_json(name)  # names the one that is damaged
             remedy = "Install that package." if isinstance(error, ImportError) else _SAVE_IT
             cause = f"Can't load the tokenizer or processor of {source.name}: {first_line(error)}."
             raise EtkitError(cause, remedy) from error
 
-    named, has_encoder = parts.named, bool(families.find(config.model_type).modality)
+    named, has_encoder = parts.named, parts.loading.has_encoders
     loader = AutoProcessor if has_encoder else AutoTokenizer
-    if parts.base is None or (named.has_tokenizer() and (not has_encoder or named.files(["*processor_config.json"]))):
+    has_it_all = named.has_tokenizer() and (not has_encoder or named.files(["*processor_config.json"]))
+    if parts.base is None or has_it_all:
         return load(loader, named)
     processor = load(loader, parts.base)
     template = named.folder / "chat_template.jinja"

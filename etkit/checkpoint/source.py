@@ -179,9 +179,8 @@ def _reason(error: Exception, revision: str | None) -> str:
         return f"it has no revision '{revision}'"
     if isinstance(error, errors.HfHubHTTPError):
         status = error.response.status_code
-        return f"the hub answers {status}" + (
-            ", so it is misspelt, private or withheld" if status in (401, 403, 404) else ""
-        )
+        meaning = ", so it is misspelt, private or withheld" if status in (401, 403, 404) else ""
+        return f"the hub answers {status}{meaning}"
     if constants.HF_HUB_OFFLINE:
         return "HF_HUB_OFFLINE is set"
     return f"the hub can't be reached ({first_line(error)})"

@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
@@ -11,6 +11,10 @@ from etkit.cli.export import Base, TrustRemoteCode
 from etkit.cli.output import describe_fidelity, describe_memory, say, say_json, say_table
 from etkit.cli.run import AsJson, Bundle, Clips, Images
 from etkit.errors import UsageError
+
+if TYPE_CHECKING:
+    from etkit.pte.summary import Summary, ValueSummary
+    from etkit.verification.verdict import CaseFigures, VerdictFigures
 
 
 def verify(
@@ -43,25 +47,15 @@ def verify(
             bundle, model, base=base, prompts=prompt or [], images=image or [], audio=audio or [], steps=steps,
             text=text, max_tokens=max_tokens, report=report, stock=not no_stock, trust_remote_code=trust_remote_code,
         )  # fmt: skip
-    say_json(verdict.to_dict()) if as_json else _say_verdict(verdict.to_dict())
+    show = say_json if as_json else _say_verdict
+    show(verdict.to_dict())
     raise typer.Exit(0 if verdict.passed else 1)
 
 
-def _say_verdict(verdict: dict[str, Any]) -> None:
+def _say_verdict(verdict: "VerdictFigures") -> None:
     say("\n".join(f"Failed: {failure}" for failure in verdict["failures"]) or "Passed.")
     header = ("case", "positions", "logit error", "KL", "top-1", "first different token")
-    rows = [
-        (
-            case["name"],
-            case["positions"],
-            f"{case['max_logit_error']:.2g}",
-            f"{case['kl']:.2g}",
-            f"{case['top1']:.0%}",
-            case["first_different_token"] or "-",
-        )
-        for case in verdict["cases"]
-    ]
-    say_table([header, *rows])
+    say_table([header, *map(_case_row, verdict["cases"])])
     say(f"In all: {describe_fidelity(verdict)}")
     if text := verdict["text"]:
         say(
@@ -69,9 +63,16 @@ def _say_verdict(verdict: dict[str, Any]) -> None:
             f"(original {text['reference_perplexity']:.2f}), "
             f"KL {text['kl']:.3g} (99th percentile {text['kl_p99']:.3g}), top-1 {text['top1']:.1%}"
         )
-    if (stock := verdict["stock_runner"]) and not stock["problem"]:
-        agrees = f"runners/{stock['program']} agrees with the Python runner."
-        say(f"The stock runner was not run. {stock['skipped']}" if "skipped" in stock else agrees)
+    stock = verdict["stock_runner"]
+    if stock and "skipped" in stock:
+        say(f"The stock runner was not run. {stock['skipped']}")
+    elif stock and not stock["problem"]:
+        say(f"runners/{stock['program']} agrees with the Python runner.")
+
+
+def _case_row(case: "CaseFigures") -> tuple[object, ...]:
+    figures = f"{case['max_logit_error']:.2g}", f"{case['kl']:.2g}", f"{case['top1']:.0%}"
+    return case["name"], case["positions"], *figures, case["first_different_token"] or "-"
 
 
 def bench(
@@ -85,10 +86,10 @@ def bench(
     from etkit.runtime.bench import measure, profile_decode
 
     with progress.shown():
-        results: dict[str, Any] = measure(bundle.expanduser(), runs)
+        results = measure(bundle.expanduser(), runs)
         operators = profile_decode(bundle.expanduser()) if profile else {}
     if as_json:
-        say_json(results | ({"profile": operators} if profile else {}))
+        say_json({**results, "profile": operators} if profile else results)
         return
     say_table(
         [
@@ -105,8 +106,8 @@ def inspect(
     path: Annotated[Path, Argument(help="A bundle's folder, or anyone's .pte file.")], as_json: AsJson = False
 ) -> None:
     """Show a .pte's methods, bytes, operators and memory, and what would stop the stock runners."""
-    from etkit.bundle.manifest import open_bundle
     from etkit.pte.summary import summarize
+    from etkit.spec.manifest import open_bundle
 
     path = path.expanduser()
     if not path.exists():
@@ -128,18 +129,22 @@ def inspect(
         _say_summary(name, summary)
 
 
-def _say_summary(name: str, summary: Any) -> None:
-    def tensors(values: list[Any]) -> str:
-        return ", ".join(
-            f"{v['dtype']} {'up to ' * v['dynamic']}{v['shape']}" if isinstance(v, dict) else repr(v) for v in values
-        )
+def _say_summary(name: str, summary: "Summary") -> None:
+    def spelt(value: "ValueSummary") -> str:
+        if not isinstance(value, dict):
+            return repr(value)
+        return f"{value['dtype']} {'up to ' * value['dynamic']}{value['shape']}"
+
+    def tensors(values: "list[ValueSummary]") -> str:
+        return ", ".join(map(spelt, values))
 
     say(f"{name}: {describe_memory(summary.bytes)}")
     for title, method in summary.methods.items():
         say(f"  {title}({tensors(method.inputs)}) -> {tensors(method.outputs)}")
         planned = {"cache": method.cache_bytes, "other": method.planned_bytes - method.cache_bytes}
         say(f"    planned memory: {describe_memory(planned)}")
-        say(f"    {method.delegate_calls} delegate calls; outside the delegate:")
+        outside = "outside the delegate:" if method.kernel_calls else "nothing outside the delegate"
+        say(f"    delegate calls: {method.delegate_calls}; {outside}")
         say_table([(count, operator) for operator, count in method.kernel_calls.items()], "      ")
     say_table(list(summary.constants.items()), "  ")
     say(f"  To link: {', '.join(summary.libraries)}")

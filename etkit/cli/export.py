@@ -40,14 +40,14 @@ def export(
 ) -> None:
     """Export a model to a bundle, and check it against transformers."""
     from etkit import progress
-    from etkit.recipe import resolve
+    from etkit.spec.recipe import resolve
 
     options = {"quantize": quantize, "context": context, "backend": backend, "calibration": calibration, "dtype": dtype}
     options |= {"revision": revision, "base": base, "split": split or None, "stateless": stateless or None}
     resolve(recipe, model=model, **options)  # a wrong call is answered before the slow imports
 
     from etkit import exporter
-    from etkit.bundle.manifest import read_manifest
+    from etkit.spec.manifest import read_manifest
     from etkit.templating import megabytes
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the export clears up after itself
@@ -73,8 +73,7 @@ def export(
 
 def recipes() -> None:
     """List the recipes that come with etkit."""
-    from etkit.recipe import read, shipped
+    from etkit.spec.recipe import read, shipped
 
-    say_table(
-        [(name, recipe.model, recipe.quantize, recipe.description) for name in shipped() if (recipe := read(name))]
-    )
+    known = {name: read(name) for name in shipped()}
+    say_table([(name, recipe.model, recipe.quantize, recipe.description) for name, recipe in known.items()])

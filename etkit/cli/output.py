@@ -5,7 +5,10 @@ import math
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
+
+if TYPE_CHECKING:
+    from etkit.spec.fidelity import Fidelity
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -41,12 +44,12 @@ def _finite(value: Any) -> Any:
 
 
 def say_table(rows: Sequence[Sequence[Any]], indent: str = "") -> None:
-    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    widths = [max(map(len, map(str, column))) for column in zip(*rows, strict=True)]
     for row in rows:
         say(indent + "  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
-def describe_fidelity(figures: Mapping[str, Any]) -> str:
+def describe_fidelity(figures: "Fidelity") -> str:
     encoder = "" if figures.get("encoder_error") is None else f", encoder error {figures['encoder_error']:.2g}"
     return (
         f"{figures['tokens_agreed']} of {figures['tokens']} greedy tokens agree, "

@@ -59,7 +59,7 @@ def generate(
     if raw and system:
         raise UsageError("--system needs the chat template, which --raw leaves out.", "Give one of them.")
     model = _load(bundle)
-    from etkit.runtime.prompts import Message
+    from etkit.inputs.messages import Message
 
     prompter = model.prompter
     text = prompter.read_text(prompt_file) if prompt_file else prompt or ""
@@ -131,7 +131,7 @@ def _next_line() -> str | None:
 
 
 def _load(bundle: Path) -> "Model":
-    from etkit.bundle.manifest import read_manifest
+    from etkit.spec.manifest import read_manifest
 
     read_manifest(bundle.expanduser())  # a wrong folder is answered before the slow imports
     from etkit.runtime.model import load
@@ -142,7 +142,10 @@ def _load(bundle: Path) -> "Model":
 def _sampling(seed: int | None, **given: float | None) -> dict[str, Any]:
     import torch
 
-    torch.seed() if seed is None else torch.manual_seed(seed)
+    if seed is None:
+        torch.seed()
+    else:
+        torch.manual_seed(seed)
     return given
 
 
@@ -153,6 +156,9 @@ def _end_reply(reply: "Reply") -> None:
 
 
 def _finish(reply: "Reply", as_json: bool) -> None:
-    say_json(dataclasses.asdict(reply)) if as_json else _end_reply(reply)
+    if as_json:
+        say_json(dataclasses.asdict(reply))
+    else:
+        _end_reply(reply)
     if reply.finish_reason == "interrupted":
         raise KeyboardInterrupt

@@ -1,1 +1,1 @@
-"""From transformers' modules to graphs of operators, the same for every backend."""
+"""The graph that every backend is given, and the tracer that records it. Nothing here knows transformers."""

@@ -1,6 +1,7 @@
 """Which node each tensor holds while a function is traced, through views and in-place writes."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +10,13 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from etkit.checkpoint.weights import LazyWeight
 from etkit.errors import UnsupportedError
 from etkit.graph.ir import CONSTANT, WEIGHT, Node
+from etkit.graph.lazy import LazyWeight
 
 _MAYBE_SHARED = "it changes a tensor in place, and then reads another that may or may not share its memory"
 _OWN_TENSOR = "it changes one of its own tensors in place"
+_FROM_A_BRANCH = "within a branch, it changes a tensor in place that is not the branch's own"
 
 
 @dataclass
@@ -43,6 +45,14 @@ class Bindings:
         self._temporary: set[int] = set()
         self._read: set[int] = set()
         self._overwritten: set[int] = set()
+        self._outside_branch: set[int] | None = None  # within a branch: the traced tensors from before it
+
+    @contextlib.contextmanager
+    def within_branch(self) -> Iterator[None]:
+        """A write to an earlier tensor would reach the calls that don't take the branch."""
+        before, self._outside_branch = self._outside_branch, set(self._bindings)
+        yield
+        self._outside_branch = before
 
     def bind(self, tensor: Tensor, node: Node) -> None:
         self._bindings[id(tensor)] = _Binding(tensor, node)
@@ -58,8 +68,7 @@ class Bindings:
 
     def note_results(self, results: Iterable[Any], args: Iterable[Any]) -> None:
         """Of an operator on real tensors: those that are not views of its arguments are new."""
-        new, old = ({_memory(item) for item in items if isinstance(item, Tensor)} for items in (results, args))
-        self._temporary |= new - old
+        self._temporary |= _memories(results) - _memories(args)
 
     def note_read(self, arg: Any) -> None:
         if isinstance(arg, Tensor) and not isinstance(arg, LazyWeight | FakeTensor):
@@ -69,21 +78,26 @@ class Bindings:
         """The model's own tensors outlive a call: one that is read and then changed is a state."""
         if isinstance(tensor, LazyWeight) or (_memory(tensor) in self._read and _memory(tensor) not in self._temporary):
             raise UnsupportedError(_OWN_TENSOR)
+        if self._outside_branch is not None:
+            raise UnsupportedError(_FROM_A_BRANCH)
 
     def node(self, tensor: Tensor) -> Node:
         binding = self._bindings.get(id(tensor))
         if binding is None:
             return self._leaf(tensor)
-        if binding.view and not _same(base_node := self.node(binding.view.base), binding.base_node):
-            binding.node = None if binding.view.may_be_copy else binding.view.derive(base_node)
-            binding.base_node = base_node
+        if view := binding.view:
+            base_node = self.node(view.base)
+            if not _same(base_node, binding.base_node):
+                binding.node = None if view.may_be_copy else view.derive(base_node)
+                binding.base_node = base_node
         if binding.node is None:
             raise UnsupportedError(_MAYBE_SHARED)
         return binding.node
 
     def _leaf(self, tensor: Tensor) -> Node:
         if isinstance(tensor, LazyWeight):
-            self.bind(tensor, node := Node(WEIGHT, (tensor,), tuple(tensor.shape), tensor.dtype, fixed=True))
+            node = Node(WEIGHT, (tensor,), tuple(tensor.shape), tensor.dtype, fixed=True)
+            self.bind(tensor, node)
             return node
         if tensor.is_meta or isinstance(tensor, FakeTensor):
             raise UnsupportedError("it uses a tensor without data, which is not in the checkpoint")
@@ -96,6 +110,8 @@ class Bindings:
         """`tensor` now holds `node`; or, for None, something that can't be known."""
         binding = self._bindings.get(id(tensor))
         view = binding.view if binding else None
+        if id(tensor) in (self._outside_branch or ()):
+            raise UnsupportedError(_FROM_A_BRANCH)
         if view is None:
             if not isinstance(tensor, FakeTensor):
                 self.require_writable(tensor)
@@ -112,6 +128,10 @@ class Bindings:
 
 def _memory(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
+
+
+def _memories(items: Iterable[Any]) -> set[int]:
+    return {_memory(item) for item in items if isinstance(item, Tensor)}
 
 
 def _same(now: Node, before: Node | None) -> bool:

@@ -1,19 +1,26 @@
-"""Sizes that depend on the input's length."""
+"""Sizes that differ from call to call, and the dimensions that are computed from them."""
 
 import functools
+import math
 import operator
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy
 import torch
 
 from etkit.errors import UnsupportedError
 
-Dim = Any  # an int, or a sympy expression of LENGTH
-Shape = tuple[Dim, ...]
+Size: TypeAlias = sympy.Symbol
+Dim: TypeAlias = int | sympy.Expr  # an expression of sizes
+Shape: TypeAlias = tuple[Dim, ...]
 
-LENGTH = sympy.Symbol("length", integer=True, positive=True)
+
+def size(name: str) -> Size:
+    return sympy.Symbol(name, integer=True, positive=True)
+
+
+LENGTH = size("length")  # of a decoder's input, or of a clip
 
 FUNCTIONS = {
     "Add": operator.add,
@@ -27,7 +34,7 @@ FUNCTIONS = {
 }
 
 
-def is_dynamic(dim: Dim) -> bool:
+def is_dynamic(dim: object) -> bool:
     return isinstance(dim, sympy.Expr)
 
 
@@ -36,8 +43,8 @@ def plain(dim: Dim) -> Dim:
     return int(dim) if isinstance(dim, sympy.Integer) else dim
 
 
-def evaluate(dim: Dim, values: Mapping[sympy.Symbol, Any], functions: Mapping[str, Any] = FUNCTIONS) -> Any:
-    """Compute `dim` from its symbols' values. With other `functions` this emits the computation instead."""
+def evaluate(dim: Any, values: Mapping[Size, Any], functions: Mapping[str, Any] = FUNCTIONS) -> Any:
+    """Compute a Dim from its symbols' values; anything else stays. Other `functions` can emit the computation."""
     dim = plain(dim)
     if not is_dynamic(dim):
         return dim
@@ -48,5 +55,18 @@ def evaluate(dim: Dim, values: Mapping[sympy.Symbol, Any], functions: Mapping[st
         top, bottom = dim.args[0].args
         return functions["FloorDiv"](*(evaluate(part, values, functions) for part in (top + bottom - 1, bottom)))
     if kind not in functions:
-        raise UnsupportedError(f"it computes {dim} from the input's length, where a graph has only whole numbers")
+        raise UnsupportedError(f"it computes {dim} from {described(dim)}, where a graph has only whole numbers")
     return functools.reduce(functions[kind], (evaluate(part, values, functions) for part in dim.args))
+
+
+def evaluate_shape(shape: Shape, values: Mapping[Size, Any]) -> list[Any]:
+    return [evaluate(dim, values) for dim in shape]
+
+
+def elements(shape: Shape, values: Mapping[Size, int]) -> int:
+    return math.prod(evaluate_shape(shape, values))
+
+
+def described(expression: Any) -> str:
+    """The sizes in `expression`, for a message."""
+    return f"the input's {' and '.join(sorted(map(str, expression.free_symbols)))}"

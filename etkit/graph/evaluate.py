@@ -20,7 +20,16 @@ def fold(node: Node) -> Tensor:
         return node.args[0].read()
     if node.op == CONSTANT:
         return node.args[0]
-    args, kwargs = mapped(lambda arg: fold(arg) if isinstance(arg, Node) else arg, (node.args, node.kwargs))
+    args, kwargs = mapped(_folded, (node.args, node.kwargs))
+    return _apply(node, *args, **kwargs)
+
+
+def _folded(arg: Any) -> Any:
+    return fold(arg) if isinstance(arg, Node) else arg
+
+
+def _apply(node: Node, /, *args: Any, **kwargs: Any) -> Any:
+    assert callable(node.op)
     return node.op(*args, **kwargs)
 
 
@@ -33,7 +42,7 @@ def fold_rows(node: Node, rows: slice | Tensor) -> Tensor:
         return fold(node)[rows]
     if node.op == aten.slice.Tensor:
         return fold_rows(source, _shifted(rows, node.args[2], node.shape[0]))
-    return node.op(fold_rows(source, rows), *(fold(arg) if isinstance(arg, Node) else arg for arg in node.args[1:]))
+    return _apply(node, fold_rows(source, rows), *mapped(_folded, node.args[1:]))
 
 
 def is_row_wise(node: Node) -> bool:
@@ -72,27 +81,35 @@ def run(
     *inputs: Tensor,
     states: MutableMapping[State, Tensor] | None = None,
     fixed: Callable[[Node], Tensor] = fold,
-) -> Tensor:
-    """The result of one call, which reads and replaces `states`."""
+) -> list[Tensor]:
+    """The results of one call, which reads and replaces `states`."""
     call, last_use = Call(graph, inputs, {} if states is None else states), graph.last_uses()
     for node in graph.nodes:
-        call.compute(node, fixed)
+        if call.reaches(node):
+            call.compute(node, fixed)
         call.release(last_use[node])
-    return call.values[graph.output]
+    return call.results(fixed)
+
+
+def as_function(graph: Graph) -> Callable[..., Tensor]:
+    """A graph of one result and no states."""
+    return lambda *inputs: run(graph, *inputs)[0]
 
 
 class Call:
     """One call of a graph, computed a node at a time. States that `states` lacks start as zeros."""
 
-    def __init__(self, graph: Graph, inputs: Sequence[Tensor], states: MutableMapping[State, Tensor]) -> None:
-        self.values = dict(zip(graph.inputs, inputs, strict=True))
-        self.states = states
-        self._sizes = {
-            dim: size
-            for node, tensor in self.values.items()
-            for dim, size in zip(node.shape, tensor.shape, strict=True)
-            if dims.is_dynamic(dim)
-        }
+    def __init__(
+        self, graph: Graph, inputs: Sequence[Tensor], states: MutableMapping[State, Tensor], number: int = 0
+    ) -> None:
+        self.values: dict[Node, Any] = dict(zip(graph.inputs, inputs, strict=True))
+        self.inputs, self.states = inputs, states
+        self.number = number  # among calls that are computed together
+        self._outputs, self._sizes = graph.outputs, graph.sizes_of(inputs)
+
+    def reaches(self, node: Node) -> bool:
+        """Whether this call takes the branches that `node` lies in."""
+        return all(bool(self.values[condition.predicate]) == condition.holds for condition in node.when)
 
     def compute(self, node: Node, fixed: Callable[[Node], Tensor] = fold) -> None:
         def resolve(arg: Any) -> Any:
@@ -102,14 +119,24 @@ class Call:
                 return self.states[arg] if arg in self.states else torch.zeros(arg.shape, dtype=arg.dtype)
             return dims.evaluate(arg, self._sizes)
 
-        if node.op == aten.embedding.default and node.args[0].fixed and fixed is fold:  # only the rows that it needs
+        if node.op is ops.cond:  # only the branch that ran has values
+            predicate, if_true, if_false = node.args
+            self.values[node] = mapped(resolve, ops.cond(resolve(predicate), if_true, if_false))
+        elif node.op == aten.embedding.default and node.args[0].fixed and fixed is fold:  # only the rows that it needs
             ids = resolve(node.args[1])
             self.values[node] = fold_rows(node.args[0], ids.flatten()).reshape(*ids.shape, -1)
-            return
-        self.values[node] = node.op(*mapped(resolve, node.args), **mapped(resolve, node.kwargs))
+        else:
+            self.values[node] = _apply(node, *mapped(resolve, node.args), **mapped(resolve, node.kwargs))
         if state := ops.written_state(node.op, node.args):
             self.states[state] = self.values[node]
 
     def release(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
             self.values.pop(node, None)
+
+    def results(self, fixed: Callable[[Node], Tensor] = fold) -> list[Tensor]:
+        return [fixed(node) if node.fixed else self.values[node] for node in self._outputs]
+
+
+def reaching(calls: Sequence[Call], node: Node) -> list[Call]:
+    return [call for call in calls if call.reaches(node)]

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from etkit.errors import UnsupportedError
+
 aten: Any = torch.ops.aten
 
 REWRITES: dict[Any, Callable[..., Any]] = {}
@@ -53,7 +55,8 @@ def _unsqueeze(x: Tensor, dim: int) -> Tensor:
 
 @rewrites(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 def _squeeze(x: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
-    axes = range(x.dim()) if dim is None else [d % x.dim() for d in ([dim] if isinstance(dim, int) else dim)]
+    named = [dim] if isinstance(dim, int) else dim
+    axes = range(x.dim()) if named is None else [axis % x.dim() for axis in named]
     return x.reshape([n for d, n in enumerate(x.shape) if d not in axes or n != 1])
 
 
@@ -88,10 +91,14 @@ def _stack(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 @rewrites(aten.cat.default)
 def _cat(parts: Sequence[Tensor], dim: int = 0) -> Any:
-    filled = [part for part in parts if not any(isinstance(n, int) and n == 0 for n in part.shape)]
+    filled = [part for part in parts if not _is_empty(part)]
     if len(filled) == 1:
         return filled[0].clone()
     return torch.cat(filled, dim) if len(filled) < len(parts) else NotImplemented
+
+
+def _is_empty(x: Tensor) -> bool:
+    return any(isinstance(size, int) and size == 0 for size in x.shape)
 
 
 def _full(fill: int) -> Callable[..., Tensor]:
@@ -123,6 +130,16 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 @rewrites(aten.addmm.default)
 def _addmm(bias: Tensor, x: Tensor, weight: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
     return F.linear(x, weight.t(), bias) if beta == alpha == 1 and bias.dim() == 1 else NotImplemented
+
+
+@rewrites(aten._grouped_mm.default)
+def _grouped_product(*args: Any, **kwargs: Any) -> Tensor:
+    raise UnsupportedError("it is a mixture of experts, and a graph has no product that chooses its weights")
+
+
+@rewrites(aten.sum.default)
+def _sum(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return x.flatten().sum(0, dtype=dtype)
 
 
 @rewrites(aten.rsub.Scalar)

@@ -1,4 +1,4 @@
-"""The graph: a flat list of operator calls, with the weights named and not yet read."""
+"""The graph: a flat list of operator calls, with the weights named and not yet read. See docs/architecture.md."""
 
 import collections
 from collections.abc import Callable, Iterator, Sequence
@@ -7,10 +7,19 @@ from typing import Any, Literal
 
 import torch
 
-from etkit.graph.dims import Shape
+from etkit.graph.dims import Shape, Size
+from etkit.graph.lazy import LazyWeight
 
 # The three kinds of leaf. A weight's argument is a LazyWeight, a constant's a tensor.
 INPUT, WEIGHT, CONSTANT = "input", "weight", "constant"
+
+Op = str | Callable[..., Any]  # a kind of leaf, an ATen operator, or a function of `etkit.graph.ops`
+
+
+@dataclass(frozen=True)
+class TensorType:
+    shape: Shape
+    dtype: torch.dtype
 
 
 @dataclass(frozen=True)
@@ -23,24 +32,55 @@ class State:
     dtype: torch.dtype
 
 
+@dataclass(frozen=True)
+class Condition:
+    """One branch of an `ops.cond`."""
+
+    predicate: "Node"  # one bool
+    holds: bool
+
+
 @dataclass(eq=False, repr=False)
 class Node:
-    """One tensor. `op` is a leaf's kind, an ATen operator, or a function of `etkit.graph.ops`."""
+    """One tensor, and the call that computes it."""
 
-    op: Any
+    op: Op
     args: tuple[Any, ...]
     shape: Shape
     dtype: torch.dtype
     kwargs: dict[str, Any] = field(default_factory=dict)
     module: str = ""  # the module that computes it, for rules and error messages
     fixed: bool = False  # the same in every call, so computed at export
+    when: tuple[Condition, ...] = ()  # the branches that it lies in, outermost first; other calls skip it
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.shape, self.dtype)
+
+    @property
+    def types(self) -> tuple[TensorType, ...]:
+        """Of each result of the call."""
+        return (self.type,)
 
     def inputs(self) -> list["Node"]:
         return [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Node)]
 
-    def weights(self) -> list[Any]:
+    def weights(self) -> list[LazyWeight]:
         """The checkpoint's tensors that a fixed node is computed from."""
-        return [self.args[0]] if self.op == WEIGHT else [w for node in self.inputs() for w in node.weights()]
+        if self.op == WEIGHT:
+            return [self.args[0]]
+        return [weight for source in self.inputs() for weight in source.weights()]
+
+
+@dataclass(eq=False, repr=False)
+class Several(Node):
+    """A call with several results. It has no shape of its own, and only `ops.pick` reads it."""
+
+    results: tuple[TensorType, ...] = ()
+
+    @property
+    def types(self) -> tuple[TensorType, ...]:
+        return self.results
 
 
 @dataclass
@@ -49,16 +89,33 @@ class Graph:
 
     inputs: list[Node]
     nodes: list[Node]  # what a call computes, in order; fixed nodes are reached through their users
-    output: Node
-    max_length: int
+    outputs: list[Node]
+    sizes: dict[Size, range]  # the dynamic sizes, and the values that each can take
+
+    @property
+    def bounds(self) -> dict[Size, int]:
+        return {size: values[-1] for size, values in self.sizes.items()}
 
     @property
     def states(self) -> list[State]:
         return list(dict.fromkeys(arg for node in self.nodes for arg in node.args if isinstance(arg, State)))
 
+    def size_axes(self) -> dict[Size, tuple[int, int]]:
+        """Where a call tells each dynamic size: the number of an input, and its axis."""
+        axes: dict[Size, tuple[int, int]] = {}
+        for number, node in enumerate(self.inputs):
+            for axis, dim in enumerate(node.shape):
+                if dim in self.sizes:
+                    axes.setdefault(dim, (number, axis))
+        return axes
+
+    def sizes_of(self, inputs: Sequence[torch.Tensor]) -> dict[Size, int]:
+        return {size: inputs[number].shape[axis] for size, (number, axis) in self.size_axes().items()}
+
     def head(self) -> Node:
-        """The last linear layer, or else the output."""
-        return next((node for node in reversed(self.nodes) if node.op == torch.ops.aten.linear.default), self.output)
+        """The last linear layer, or else the first output."""
+        layers = [node for node in self.nodes if node.op == torch.ops.aten.linear.default]
+        return layers[-1] if layers else self.outputs[0]
 
     def users(self) -> dict[Node, list[Node]]:
         users = collections.defaultdict(list)
@@ -72,7 +129,8 @@ class Graph:
         uses: dict[Node, list[Node]] = {node: [] for node in self.nodes}
         last_users = {source: node for node in self.nodes for source in node.inputs()}
         for source, user in last_users.items():
-            uses[user] += [] if source is self.output else [source]
+            if source not in self.outputs:
+                uses[user].append(source)
         return uses
 
 

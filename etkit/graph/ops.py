@@ -1,10 +1,22 @@
 """The operators that etkit adds to ATen's. These definitions are their meaning; a backend may have faster forms."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from etkit.graph.ir import State
 from etkit.graph.rotation import Rotation
+
+
+def pick(results: Sequence[Tensor], index: int) -> Tensor:
+    """One result of a call that has several."""
+    return results[index]
+
+
+def cond(predicate: Tensor, if_true: Sequence[Tensor], if_false: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The results of the branch that ran. The other's nodes are skipped: see `Node.when`."""
+    return if_true if predicate else if_false
 
 
 def store(cache: Tensor, new: Tensor, position: Tensor, slot: Tensor) -> Tensor:
@@ -38,8 +50,10 @@ def attend(
     return (scores.softmax(-1) @ values.float().unsqueeze(2)).flatten(1, 2).transpose(1, 2).to(query.dtype)
 
 
-def delta_rule(state: Tensor, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
-    """The gated delta rule on [1, heads, S, size] inputs: S rows of output, then the new state's rows."""
+def delta_rule(
+    state: Tensor, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The gated delta rule on [1, heads, S, size] inputs: its output, and the new state."""
     rows = []
     for step in range(query.shape[2]):
         at = slice(step, step + 1)
@@ -47,7 +61,7 @@ def delta_rule(state: Tensor, query: Tensor, key: Tensor, value: Tensor, decay: 
         error = (value[:, :, at] - key[:, :, at] @ state) * beta[:, :, at, None]
         state = state + key[:, :, at].transpose(2, 3) @ error
         rows.append(query[:, :, at] @ state)
-    return torch.cat([*rows, state], dim=2)
+    return torch.cat(rows, dim=2), state
 
 
 def turn(x: Tensor, rotation: Rotation, axis: int) -> Tensor:

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from etkit.graph import ops
-from etkit.graph.evaluate import Call, fold, row_blocks
+from etkit.graph.evaluate import Call, fold, reaching, row_blocks
 from etkit.graph.ir import Graph, Node, State
+from etkit.graph.patterns import bias_of
 
 aten: Any = torch.ops.aten
 
@@ -38,7 +39,7 @@ def linear(node: Node, rows: Tensor, matrix: Iterable[Tensor]) -> Tensor:
 
 
 def with_bias(node: Node, products: Tensor) -> Tensor:
-    bias = (*node.args, None)[2]
+    bias = bias_of(node)
     return products.add_(fold(bias)) if bias else products
 
 
@@ -81,23 +82,27 @@ def compute(node: Node, calls: Sequence[Call]) -> None:
 
 
 @torch.inference_mode()
-def sweep(graph: Graph, sequences: Sequence[Sequence[Inputs]], compute: Compute = compute) -> list[Tensor]:
-    """The result of every call. The calls of a sequence follow each other from position 0, and share their states."""
+def sweep(graph: Graph, sequences: Sequence[Sequence[Inputs]], compute: Compute = compute) -> list[list[Tensor]]:
+    """The results of every call. The calls of a sequence follow each other from position 0, and share their states."""
     memories: list[dict[State, Tensor]] = [{} for _ in sequences]
-    calls = [Call(graph, inputs, memory) for own, memory in zip(sequences, memories, strict=True) for inputs in own]
+    calls: list[Call] = []
+    for own, memory in zip(sequences, memories, strict=True):
+        calls += [Call(graph, inputs, memory, number) for number, inputs in enumerate(own, len(calls))]
     last_uses = graph.last_uses()
     for run in _runs(graph):
         if run[0].op is ops.store:
             for own, memory in zip(sequences, memories, strict=True):
                 memory[run[0].args[0]] = _empty_cache(run[0].args[0], sum(len(inputs[1]) for inputs in own))
-        for group in [calls] if len(run) == 1 else [[call] for call in calls]:
+        groups = [calls] if len(run) == 1 else [[call] for call in calls]
+        for group in groups:
             for node in run:
-                compute(node, group)
+                if reached := reaching(group, node):
+                    compute(node, reached)
                 for call in group:
                     call.release(last_uses[node])
         for memory in memories:
             memory.clear()
-    return [call.values[graph.output] for call in calls]
+    return [call.results() for call in calls]
 
 
 def _empty_cache(state: State, positions: int) -> Tensor:

@@ -24,3 +24,8 @@ def runtime() -> Any:
 def load_program(path: Path, profiled: bool = False) -> Any:
     with muted(2):
         return runtime()._load_program(str(path), enable_etdump=profiled)
+
+
+def load_method(program: Any, name: str) -> Any:
+    with muted(2):
+        return program.load_method(name)

@@ -17,9 +17,8 @@ def times_by_operator(dump: Path) -> list[dict[str, float]]:
         times: dict[str, float] = collections.defaultdict(float)
         for event in (event["profile_event"] for event in run.get("events", []) if "profile_event" in event):
             name = event.get("name") or "XNNPACK " + re.sub(r" #\d+$", "", event.get("delegate_debug_id_str", ""))
-            times[_RENAMED.get(name, name.removeprefix("native_call_"))] += (
-                event["end_time"] - event["start_time"]
-            ) / 1e6
+            milliseconds = (event["end_time"] - event["start_time"]) / 1e6
+            times[_RENAMED.get(name, name.removeprefix("native_call_"))] += milliseconds
         if "whole call" in times:
             calls.append(dict(sorted(times.items(), key=lambda item: -item[1])))
     return calls

@@ -64,9 +64,8 @@ def encode(schema: str, documents: Sequence[Json]) -> list[bytes]:
 
 def decode(schema: str, buffer: bytes) -> Json:
     options = ["--json", "--strict-json", "--defaults-json", "--raw-binary", "--allow-non-utf8"]
-    return json.loads(
-        _convert(schema, [buffer], "bin", options, ["--"])[0].replace(b" inf", b" 1e999").replace(b" -inf", b" -1e999")
-    )
+    [text] = _convert(schema, [buffer], "bin", options, ["--"])
+    return json.loads(text.replace(b" inf", b" 1e999").replace(b" -inf", b" -1e999"))  # JSON has no infinity
 
 
 def _convert(
@@ -78,15 +77,8 @@ def _convert(
         names = [f"{index}.{suffix}" for index in range(len(contents))]
         for name, content in zip(names, contents, strict=True):
             Path(scratch, name).write_bytes(content)
-        command: list[str | Path] = [
-            installed("data/bin/flatc*"),
-            *options,
-            "-o",
-            "out",
-            installed(schema),
-            *separator,
-            *names,
-        ]
+        compiler, schema_file = str(installed("data/bin/flatc*")), str(installed(schema))
+        command = [compiler, *options, "-o", "out", schema_file, *separator, *names]
         result = subprocess.run(command, cwd=scratch, capture_output=True, text=True, errors="replace", check=False)
         if result.returncode:
             raise ValueError(f"not a valid FlatBuffer: {(result.stderr or result.stdout)[-300:].strip()}")

@@ -4,7 +4,7 @@ import collections
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from etkit.pte.file import read_program
 from etkit.pte.schema import SCALAR_TYPES, XNNPACK_BACKEND, Json, portable_kernels
@@ -21,10 +21,19 @@ _OPTIMIZED_ONLY = {"linear.out", "_fft_c2r.out", "_fft_r2c.out"}
 _BUILT_IN = {"aten::_local_scalar_dense", "aten::sym_numel", "aten::sym_size.int"}
 
 
+class TensorSummary(TypedDict):
+    dtype: str
+    shape: list[int]  # its bounds, if it is dynamic
+    dynamic: bool
+
+
+ValueSummary = TensorSummary | int | float | bool | str | list[int] | None
+
+
 @dataclass
 class MethodSummary:
-    inputs: list[Any]
-    outputs: list[Any]
+    inputs: list[ValueSummary]
+    outputs: list[ValueSummary]
     delegate_calls: int
     kernel_calls: dict[str, int]  # operators outside the delegate
     planned_bytes: int
@@ -34,7 +43,7 @@ class MethodSummary:
 @dataclass
 class Summary:
     methods: dict[str, MethodSummary]
-    constants: dict[str, Any]
+    constants: dict[str, ValueSummary | list[ValueSummary]]
     bytes: dict[str, int]
     delegated_bytes: int  # once loaded: a table that the file holds once is then also there as a packed head
     backends: list[str]
@@ -48,16 +57,12 @@ def summarize(path: Path) -> Summary:
     plans = program["execution_plan"]
     is_constant = {plan["name"]: not plan.get("inputs") and not plan["chains"][0].get("instructions") for plan in plans}
     methods = {plan["name"]: _method(plan) for plan in plans if not is_constant[plan["name"]]}
-    results = {
-        plan["name"]: [_value(plan["values"][i]) for i in plan["outputs"]]
-        for plan in plans
-        if is_constant[plan["name"]]
-    }
+    results = {plan["name"]: _values(plan, "outputs") for plan in plans if is_constant[plan["name"]]}
     operators = sorted({name for method in methods.values() for name in method.kernel_calls})
     backends = sorted({delegate["id"] for plan in plans for delegate in plan.get("delegates", [])})
-    libraries = {_LIBRARIES.get(name.split("::")[0]) for name in operators} | {
-        "backend_xnnpack" if XNNPACK_BACKEND in backends else None
-    }
+    libraries = {_LIBRARIES.get(name.split("::")[0]) for name in operators}
+    if XNNPACK_BACKEND in backends:
+        libraries.add("backend_xnnpack")
     parts, delegated = _bytes(program, path.stat().st_size)
     summary = Summary(
         methods=methods,
@@ -73,7 +78,11 @@ def summarize(path: Path) -> Summary:
     return summary
 
 
-def _value(value: Json) -> Any:
+def _values(plan: Json, side: str) -> list[ValueSummary]:
+    return [_value(plan["values"][index]) for index in plan.get(side, [])]
+
+
+def _value(value: Json) -> ValueSummary:
     fields = value.get("val", {})
     if value["val_type"] == "Tensor":
         dtype = str(_DTYPES.get(fields["scalar_type"], fields["scalar_type"])).removeprefix("torch.")
@@ -84,16 +93,13 @@ def _value(value: Json) -> Any:
 def _method(plan: Json) -> MethodSummary:
     instructions = [instruction for chain in plan["chains"] for instruction in chain.get("instructions", [])]
     names = [".".join(filter(None, (op["name"], op.get("overload")))) for op in plan.get("operators", [])]
-    calls = [
-        (names[i["instr_args"]["op_index"]], i["instr_args"]["args"])
-        for i in instructions
-        if i["instr_args_type"] == "KernelCall"
-    ]
+    kernels = [step["instr_args"] for step in instructions if step["instr_args_type"] == "KernelCall"]
+    calls = [(names[kernel["op_index"]], kernel["args"]) for kernel in kernels]
     written = {args[1] for name, args in calls if name.startswith("llama::update_cache")}
     caches = [plan["values"][index]["val"] for index in written]
     return MethodSummary(
-        inputs=[_value(plan["values"][index]) for index in plan.get("inputs", [])],
-        outputs=[_value(plan["values"][index]) for index in plan.get("outputs", [])],
+        inputs=_values(plan, "inputs"),
+        outputs=_values(plan, "outputs"),
         delegate_calls=sum(instruction["instr_args_type"] == "DelegateCall" for instruction in instructions),
         kernel_calls=dict(collections.Counter(name for name, _ in calls).most_common()),
         planned_bytes=sum(plan.get("non_const_buffer_sizes", [])[1:]),
@@ -103,20 +109,15 @@ def _method(plan: Json) -> MethodSummary:
 
 def _bytes(program: Json, total: int) -> tuple[dict[str, int], int]:
     segments = program.get("segments", [])
-    has_constants = program.get("constant_segment", {}).get("offsets")
-    constants = (
-        segments[program["constant_segment"]["segment_index"]]
-        if has_constants and segments
-        else {"offset": 0, "size": 0}
-    )
-    named = [segments[index] for index in {entry["segment_index"] for entry in program.get("named_data", [])}]
-    own = sum(
-        segment["size"] for segment in named if not 0 <= segment["offset"] - constants["offset"] < constants["size"]
-    )
-    parts = {"delegated weights": own, "tables and constants": constants["size"]}
-    return parts | {"program and delegate graphs": total - sum(parts.values())}, sum(
-        segment["size"] for segment in named
-    )
+    constants = {"offset": 0, "size": 0}
+    if segments and program.get("constant_segment", {}).get("offsets"):
+        constants = segments[program["constant_segment"]["segment_index"]]
+    indices = {entry["segment_index"] for entry in program.get("named_data", [])}
+    named = [segments[index] for index in indices]
+    apart = [segment for segment in named if not 0 <= segment["offset"] - constants["offset"] < constants["size"]]
+    parts = {"delegated weights": sum(segment["size"] for segment in apart), "tables and constants": constants["size"]}
+    parts["program and delegate graphs"] = total - sum(parts.values())
+    return parts, sum(segment["size"] for segment in named)
 
 
 def _missing_code(summary: Summary) -> list[str]:
@@ -137,36 +138,29 @@ def _contract_problems(summary: Summary) -> list[str]:
     decoder = methods.get("text_decoder") or methods.get("forward")
     if decoder is None or len(decoder.inputs) != 2:
         return ["It has no `forward` or `text_decoder` of two inputs, so it is not for the LLM runners."]
-    checks = {
-        "`get_max_seq_len` is missing: the runner can't be created.": "get_max_seq_len" not in constants,
-        "`get_eos_ids` is missing: the runner guesses a stop token, and may run past a turn's end.": "get_eos_ids"
-        not in constants,
-        "`get_eos_ids` returns a tensor, where the runner needs scalars.": isinstance(
-            constants.get("get_eos_ids"), dict
-        ),
-        "`enable_dynamic_shape` is not set: the prompt is read a token at a time.": not constants.get(
-            "enable_dynamic_shape"
-        ),
-        "The decoder has more than one output: the runner aborts.": len(decoder.outputs) != 1,
-        "`token_embedding` is missing.": "text_decoder" in methods and "token_embedding" not in methods,
-        "It has no encoder, which the multimodal runner needs in the same file.": (
-            "text_decoder" in methods and not methods.keys() & {"vision_encoder", "audio_encoder"}
-        ),
-    }
-    problems = [problem for problem, found in checks.items() if found]
-    tokens: list[int]
-    logits: list[int]
-    tokens, logits = (
-        value["shape"] if isinstance(value, dict) else [] for value in (decoder.inputs[0], decoder.outputs[0])
-    )
-    advertised = constants.get("get_max_seq_len")
-    if (
-        len(tokens) > 1
-        and constants.get("enable_dynamic_shape")
-        and isinstance(advertised, int)
-        and tokens[1] < advertised
-    ):
+    problems = []
+    if "get_max_seq_len" not in constants:
+        problems.append("`get_max_seq_len` is missing: the runner can't be created.")
+    if "get_eos_ids" not in constants:
+        problems.append("`get_eos_ids` is missing: the runner guesses a stop token, and may run past a turn's end.")
+    elif isinstance(constants["get_eos_ids"], dict):
+        problems.append("`get_eos_ids` returns a tensor, where the runner needs scalars.")
+    if not constants.get("enable_dynamic_shape"):
+        problems.append("`enable_dynamic_shape` is not set: the prompt is read a token at a time.")
+    if len(decoder.outputs) != 1:
+        problems.append("The decoder has more than one output: the runner aborts.")
+    if "text_decoder" in methods and "token_embedding" not in methods:
+        problems.append("`token_embedding` is missing.")
+    if "text_decoder" in methods and not methods.keys() & {"vision_encoder", "audio_encoder"}:
+        problems.append("It has no encoder, which the multimodal runner needs in the same file.")
+    tokens, logits = _shape(decoder.inputs[0]), _shape(decoder.outputs[0])
+    advertised = constants.get("get_max_seq_len") if constants.get("enable_dynamic_shape") else None
+    if len(tokens) > 1 and isinstance(advertised, int) and tokens[1] < advertised:
         problems.append(f"It advertises {advertised} tokens a call, and takes {tokens[1]}.")
     if len(logits) == 2 and logits[0] > 1:
         problems.append("Its logits are [S, V], of which the runner samples the first row.")
     return problems
+
+
+def _shape(value: ValueSummary) -> list[int]:
+    return value["shape"] if isinstance(value, dict) else []

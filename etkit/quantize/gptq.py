@@ -29,9 +29,8 @@ class Inputs:
         width = weight.shape[1]
         group = scheme.group or width
         blocks = weight.reshape(len(weight), -1, group).split(_ROWS_AT_ONCE)
-        scales = torch.cat([choose_scales(block, scheme, self.importance.reshape(-1, group)) for block in blocks])[
-            ..., 0
-        ]
+        importance = self.importance.reshape(-1, group)
+        scales = torch.cat([choose_scales(block, scheme, importance) for block in blocks])[..., 0]
         # With the Gram matrix as L L^T, input j takes over the error of each input i > j by L[i, j] / L[j, j].
         factor, diagonal = self._factor, self._factor.diagonal()
         errors = weight.T.contiguous()[self._rising]  # a row holds its weights until it is rounded

@@ -6,14 +6,15 @@ undoes much of the error that came before it.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from etkit.graph import ops, sweep
-from etkit.graph.evaluate import Call, fold
-from etkit.graph.ir import Graph, Node
+from etkit.graph.evaluate import Call, fold, reaching
+from etkit.graph.ir import Condition, Graph, Node
 from etkit.graph.sweep import rows_of
 from etkit.progress import Advance
 from etkit.quantize.gptq import Inputs
@@ -29,51 +30,75 @@ _HEAD_BLOCK = 1 << 25  # elements: each block takes a loop over its columns
 _LOUDEST = 10  # times the median token's size: no token counts for more
 
 
+@dataclass
+class _Calls:
+    """The samples that get to a node, in the quantized model and, if that runs too, in the original."""
+
+    quantized: list[Call]
+    original: list[Call]
+
+    def reaching_both(self, node: Node) -> "_Calls":
+        quantized = [call for call in self.quantized if call.reaches(node)]
+        if not self.original:
+            return _Calls(quantized, [])
+        both = [call for call in quantized if self.original[call.number].reaches(node)]
+        return _Calls(both, [self.original[call.number] for call in both])
+
+    def drift(self, node: Node) -> Tensor:
+        """What the quantized model lacks of the original's values."""
+        return rows_of(self.original, node).sub_(rows_of(self.quantized, node))
+
+
 class Calibration:
     def __init__(self, graph: Graph, plan: Plan) -> None:
         """`graph` is an encoder, or the decoder with logits for all positions."""
         self._graph, self._plan, self._users = graph, plan, graph.users()
+        self._is_decoder = bool(graph.states)
         self._layers = [node for node in graph.nodes if node.op == aten.linear.default and plan.scheme(node).bits == 4]
-        self._samples: Sequence[sweep.Inputs] = ()
-        self._quantized: list[Call] = []
-        self._original: list[Call] = []
         self._matrices: dict[Node, Tensor] = {}  # float weights that were read for calibrating, until they are run
-        self._rounded: dict[tuple[Node, bool], Rows] = {}
+        self._rounded: dict[tuple[Node, tuple[Condition, ...], bool], Rows] = {}  # inputs that several layers read
         self.weights = sum(map(matrix_size, self._layers))
 
     @torch.inference_mode()
     def run(self, samples: Sequence[sweep.Inputs], with_original: bool, advance: Advance) -> None:
         """`samples` are the inputs of one call each. `advance` counts int4 weights."""
-        self._samples = samples
-        for calls in (self._quantized, self._original)[: 1 + with_original]:
-            calls += [Call(self._graph, sample, {}) for sample in samples]
-        head = self._graph.head().module if self._graph.states else None
+
+        def new_calls() -> list[Call]:
+            return [Call(self._graph, sample, {}, number) for number, sample in enumerate(samples)]
+
+        calls = _Calls(new_calls(), new_calls() if with_original else [])
+        head = self._graph.head().module if self._is_decoder else None
         last_use = self._graph.last_uses()
         for node in self._graph.nodes[: self._graph.nodes.index(self._layers[-1]) + 1]:
             if node in self._layers and not self._plan.is_calibrated(node):
-                self._quantize(node, advance, is_head=node.module == head)
+                layers = self._siblings(node)
+                advance(sum(map(matrix_size, layers)))
+                self._quantize(layers, calls.reaching_both(node), is_head=node.module == head)
             if node.module == head and node.op == aten.linear.default and self._plan.scheme(node) != FLOAT:
                 continue  # nothing needs the logits
-            self._compute(node, self._original)
-            self._compute(node, self._quantized)
-            for call in (*self._quantized, *self._original):
+            self._compute(node, reaching(calls.original, node), is_original=True)
+            self._compute(node, reaching(calls.quantized, node), is_original=False)
+            for call in (*calls.quantized, *calls.original):
                 call.states.clear()  # each sample is one call from position 0
                 call.release(last_use[node])
             self._rounded = {key: rows for key, rows in self._rounded.items() if key[0] not in last_use[node]}
 
-    def _quantize(self, first: Node, advance: Advance, is_head: bool) -> None:
-        """`first`, with the layers that share its input and scheme."""
-        source, plan, scheme = first.args[0], self._plan, self._plan.scheme(first)
-        layers = [layer for layer in self._users[source] if layer in self._layers and plan.scheme(layer) == scheme]
-        advance(sum(map(matrix_size, layers)))
-        rows = rows_of(self._quantized, source)
+    def _siblings(self, first: Node) -> list[Node]:
+        """`first`, with the layers that share its input, its scheme and its branch."""
+        readers = [layer for layer in self._users[first.args[0]] if layer in self._layers and layer.when == first.when]
+        return [layer for layer in readers if self._plan.scheme(layer) == self._plan.scheme(first)]
+
+    def _quantize(self, layers: Sequence[Node], calls: _Calls, is_head: bool) -> None:
+        if not calls.quantized:  # no sample takes their branch, so they are rounded to nearest
+            return
+        source, plan = layers[0].args[0], self._plan
+        rows = rows_of(calls.quantized, source)
         sizes = rows.norm(dim=1, keepdim=True)
         shares = (_LOUDEST * sizes.median() / sizes).clamp(max=1).nan_to_num(1)
 
         def columns(tensor: Tensor) -> Rows:
             return Rows.of(tensor.mul_(shares).T.contiguous())
 
-        drift = columns(rows_of(self._original, source).sub_(rows)) if self._original and not is_head else None
         channels = columns(rows)
         inputs = Inputs(channels.times(channels))
         if is_head:  # too large to take whole, and as a tied table it must stay what it is
@@ -82,41 +107,41 @@ class Calibration:
             return
         weights = [fold(layer.args[1]) for layer in layers]
         together, wanted = torch.cat(weights), None  # layers that share their input go through the loop as one
-        if drift:
+        if calls.original:
             self._matrices |= dict(zip(layers, weights, strict=True))
-            wanted = sweep.product(channels.times(drift), together)
-            if len(layers) == 1 and (residual := self._residual(first)):
-                wanted += channels.times(
-                    columns(rows_of(self._original, residual) - rows_of(self._quantized, residual))
-                )
+            wanted = sweep.product(channels.times(columns(calls.drift(source))), together)
+            if residual := self._residual(layers, calls.quantized[0]):
+                wanted += channels.times(columns(calls.drift(residual)))
             wanted *= _CORRECTION
-        matrix, start = inputs.quantize(together, scheme, wanted), 0
+        matrix, start = inputs.quantize(together, plan.scheme(layers[0]), wanted), 0
         for layer, weight in zip(layers, weights, strict=True):
-            plan.put(layer, matrix.rows(slice(start, start := start + len(weight))))
+            plan.put(layer, matrix.rows(slice(start, start + len(weight))))
+            start += len(weight)
 
-    def _residual(self, layer: Node) -> Node | None:
-        """What a layer's output is added to: the layer can make up for that one's error too."""
-        users = self._users[layer]
-        if len(users) != 1 or users[0].op != aten.add.Tensor:
+    def _residual(self, layers: Sequence[Node], call: Call) -> Node | None:
+        """What a lone layer's output is added to: the layer can make up for that one's error too."""
+        layer, users = layers[0], self._users[layers[0]]
+        if len(layers) != 1 or len(users) != 1 or users[0].op != aten.add.Tensor or users[0].when != layer.when:
             return None
-        known = self._quantized[0].values
-        return next((other for other in users[0].inputs() if other in known and other.shape == layer.shape), None)
+        return next((other for other in users[0].inputs() if other in call.values and other.shape == layer.shape), None)
 
-    def _compute(self, node: Node, calls: Sequence[Call]) -> None:
+    def _compute(self, node: Node, calls: Sequence[Call], is_original: bool) -> None:
+        if not calls:
+            return
         if node.op is ops.store:  # all of a sample's keys are in this one call
             for call in calls:
                 call.values[node] = call.values[node.args[1]]
-        elif node.op is ops.attend and self._graph.states:
-            for call, (_, position) in zip(calls, self._samples, strict=False):
-                _attend(node, call, position)
-        elif calls and node.op == aten.linear.default and self._plan.scheme(node) != FLOAT:
-            sweep.distribute(node, calls, self._product(node, calls))
-        elif calls:
+        elif node.op is ops.attend and self._is_decoder:
+            for call in calls:
+                _attend(node, call)
+        elif node.op == aten.linear.default and self._plan.scheme(node) != FLOAT:
+            sweep.distribute(node, calls, self._product(node, calls, is_original))
+        else:
             sweep.compute(node, calls)
 
-    def _product(self, node: Node, calls: Sequence[Call]) -> Tensor:
+    def _product(self, node: Node, calls: Sequence[Call], is_original: bool) -> Tensor:
         """The original's is in int8 too, which is far finer than what it is compared with."""
-        source, is_original = node.args[0], calls is self._original
+        source = node.args[0]
         if is_original:
             weights = Rows.of(self._matrices.pop(node) if node in self._matrices else fold(node.args[1]))
         else:
@@ -125,15 +150,16 @@ class Calibration:
             if matrix.scheme.group:
                 return sweep.linear(node, rows_of(calls, source), matrix.blocks())
             weights = Rows(matrix.levels(), matrix.scales)
-        if (source, is_original) not in self._rounded:
-            self._rounded[source, is_original] = Rows.of(rows_of(calls, source))
-        return sweep.with_bias(node, self._rounded[source, is_original].times(weights))
+        key = source, node.when, is_original
+        if key not in self._rounded:
+            self._rounded[key] = Rows.of(rows_of(calls, source))
+        return sweep.with_bias(node, self._rounded[key].times(weights))
 
 
-def _attend(node: Node, call: Call, position: Tensor) -> None:
+def _attend(node: Node, call: Call) -> None:
     """A call may hold several sequences of one length, each from position 0."""
     query, keys, values, mask = (call.values[source] for source in node.args[:4])
-    length = int(position[-1]) + 1
+    length = int(call.inputs[1][-1]) + 1  # by its last position
     keys, values = (x[0].unflatten(1, (-1, length)).transpose(0, 1) for x in (keys, values))
     query = query.reshape(-1, length, *query.shape[2:])
     call.values[node] = sweep.attend(query, keys, values, mask[:, :, :length], *node.args[4:]).flatten(0, 1)[None]

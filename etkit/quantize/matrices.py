@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from etkit.graph.ir import CONSTANT, WEIGHT, Graph, Node
+from etkit.graph.lazy import LazyWeight
 
 aten: Any = torch.ops.aten
 
@@ -16,11 +17,16 @@ def matrix_of(node: Node) -> Node | None:
     """The matrix of a linear layer or an embedding, if it is made of one of the checkpoint's."""
     if node.op not in (aten.linear.default, aten.embedding.default):
         return None
-    matrix = node.args[node.op == aten.linear.default]
+    matrix = matrix_argument(node)
     return matrix if matrix.fixed and len(stored_matrices(matrix)) == 1 else None
 
 
-def stored_matrices(matrix: Node) -> list[Any]:
+def matrix_argument(node: Node) -> Node:
+    """A linear layer takes its matrix second, and an embedding first."""
+    return node.args[1] if node.op == aten.linear.default else node.args[0]
+
+
+def stored_matrices(matrix: Node) -> list[LazyWeight]:
     return [weight for weight in matrix.weights() if weight.dim() > 1]
 
 
@@ -52,6 +58,7 @@ def matrix_size(node: Node) -> int:
 def users_by_matrix(graphs: Iterable[Graph]) -> dict[str, list[Node]]:
     """Linear layers come first: a tied table follows its head."""
     users: dict[str, list[Node]] = {}
-    for node in (node for graph in graphs for node in graph.nodes if matrix_of(node)):
-        users.setdefault(matrix_key(node), []).append(node)
+    for graph in graphs:
+        for node in filter(matrix_of, graph.nodes):
+            users.setdefault(matrix_key(node), []).append(node)
     return {key: sorted(nodes, key=lambda node: node.op != aten.linear.default) for key, nodes in users.items()}

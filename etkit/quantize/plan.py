@@ -13,11 +13,11 @@ from torch import Tensor
 from etkit.errors import DIVERGED, EtkitError, UsageError
 from etkit.graph.evaluate import BLOCK, fold, row_blocks, row_slices
 from etkit.graph.ir import Graph, Node, State
-from etkit.quantize.matrices import matrix_key, matrix_of, stored_matrices, users_by_matrix
+from etkit.quantize.matrices import matrix_argument, matrix_key, matrix_of, stored_matrices, users_by_matrix
 from etkit.quantize.ranges import HalfAttention
 from etkit.quantize.schemes import FLOAT, INT8, Quantized, Scheme, round_to_nearest
 from etkit.quantize.vocabulary import is_frequent_part
-from etkit.recipe import Recipe, Rule
+from etkit.spec.recipe import Recipe, Rule
 
 aten: Any = torch.ops.aten
 
@@ -30,10 +30,8 @@ def chosen_schemes(
     """By matrix: what its first rule says, or else the default. `sensitive` modules keep eight bits."""
     in_encoders, schemes = users_by_matrix(encoders), {}
     for key, users in users_by_matrix([*decoders, *encoders]).items():
-        rule = _deciding_rule(recipe.rules, users)
-        schemes[key] = (
-            _of_rule(rule) if rule else _default(recipe, users, key in in_encoders or users[0].module in sensitive)
-        )
+        rule, needs_int8 = _deciding_rule(recipe.rules, users), key in in_encoders or users[0].module in sensitive
+        schemes[key] = _of_rule(rule) if rule else _default(recipe, users, needs_int8)
     return schemes
 
 
@@ -92,25 +90,22 @@ class Plan:
     def matrix(self, node: Node) -> Tensor | Quantized:
         """The weights of a linear layer or an embedding, as the file is to hold them."""
         if self.scheme(node) == FLOAT:
-            return fold(node.args[node.op == aten.linear.default])
+            return fold(matrix_argument(node))
         if path := self._calibrated.get(matrix_key(node)):
             return Quantized(self.scheme(node), **load_file(path))
         return self.quantized(node, round_to_nearest)
 
     def quantized(self, node: Node, rounding: Callable[[Tensor, Scheme], Quantized], size: int = BLOCK) -> Quantized:
         """`rounding` is given blocks of `size` elements."""
-        matrix, scheme = node.args[node.op == aten.linear.default], self.scheme(node)
+        matrix, scheme = matrix_argument(node), self.scheme(node)
         result = None
-        for rows, block in zip(
-            row_slices(matrix.shape[0], matrix.shape[1], size), row_blocks(matrix, size), strict=True
-        ):
+        height, width = matrix.shape
+        for rows, block in zip(row_slices(height, width, size), row_blocks(matrix, size), strict=True):
             part = rounding(block, scheme)
             if not part.scales.isfinite().all():
                 raise EtkitError(f"The weights of {node.module} are not finite.", DIVERGED)
             if result is None:
-                result = Quantized(
-                    scheme, *(x.new_empty(matrix.shape[0], x.shape[1]) for x in (part.data, part.scales))
-                )
+                result = Quantized(scheme, *(x.new_empty(height, x.shape[1]) for x in (part.data, part.scales)))
             result.data[rows], result.scales[rows] = part.data, part.scales
         assert result is not None
         return result
@@ -144,10 +139,8 @@ def _default(recipe: Recipe, users: Sequence[Node], needs_int8: bool) -> Scheme:
     if recipe.quantize == "none" or is_convolution or min(matrix.shape) < _NARROWEST:
         return FLOAT
     is_table = any(node.op == aten.embedding.default for node in users)
-    is_frequent = is_frequent_part(matrix) or (
-        is_table and matrix.op != aten.slice.Tensor
-    )  # a small table is not divided
-    if recipe.quantize == "int8" or needs_int8 or is_frequent:
+    is_small_table = is_table and matrix.op != aten.slice.Tensor  # a large one is divided
+    if recipe.quantize == "int8" or needs_int8 or is_small_table or is_frequent_part(matrix):
         return INT8
     # One scale a row is the faster kernel, and takes calibration. A table that is only looked up runs no kernel.
     is_calibrated = recipe.calibration != "none" and users[0].op == aten.linear.default

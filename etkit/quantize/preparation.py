@@ -5,11 +5,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from etkit.families.base import Family
+from etkit.capture.families.base import Family
+from etkit.capture.methods import Methods, trace_decoder
 from etkit.graph import ops
 from etkit.graph.evaluate import run
 from etkit.graph.ir import Graph
-from etkit.graph.methods import Methods, trace_decoder
+from etkit.inputs.prompts import Prompter
 from etkit.progress import stage
 from etkit.quantize import samples
 from etkit.quantize.layerwise import Calibration
@@ -20,7 +21,6 @@ from etkit.quantize.schemes import FLOAT
 from etkit.quantize.sensitivity import sensitive_modules
 from etkit.quantize.survey import Survey, survey
 from etkit.quantize.vocabulary import divide_tables
-from etkit.runtime.prompts import Prompter
 
 _POSITIONS = 12288
 _SURVEYED_TEXTS, _SURVEYED_LENGTH = 4, 48
@@ -35,7 +35,7 @@ class Quantization:
 
     def __init__(self, family: Family, methods: Methods, prompter: Prompter, scratch: Path) -> None:
         self._family, self._methods, self._prompter = family, methods, prompter
-        recipe, decoders, encoders = family.recipe, [*methods.decoder.values()], [*methods.encoder.values()]
+        recipe, decoders, encoders = family.recipe, [*methods.decoder.values()], [*methods.encoders.values()]
         quantized = {key for key, scheme in chosen_schemes(recipe, decoders, encoders).items() if scheme != FLOAT}
         self._surveyed = Survey()
         sensitive: set[str] = set()
@@ -59,11 +59,12 @@ class Quantization:
         sequences = []
         for turns in samples.built_in_texts()[:_SURVEYED_TEXTS]:
             ids = self._prompter.raw(" ".join(turns)[:400])["input_ids"][:, :length]
-            inputs = run(methods.decoder["token_embedding"], ids) if methods.media else ids
+            [inputs] = run(methods.decoder["token_embedding"], ids) if methods.media else [ids]
             sequences.append(list(zip(inputs.split(size, 1), torch.arange(ids.shape[1]).split(size), strict=True)))
         self._surveyed = survey(methods.stateful, sequences, quantized)
-        for graph in methods.encoder.values():
-            self._surveyed.inputs |= survey(graph, [[[samples.synthetic_unit(self._prompter)]]], quantized).inputs
+        for medium in methods.media:
+            one_call = [samples.synthetic_unit(self._prompter, medium)]
+            self._surveyed.inputs |= survey(methods.encoders[medium.method], [[one_call]], quantized).inputs
 
     def _rotate(self, graph: Graph) -> None:
         rotate(graph, self._surveyed.inputs, turn_streams=self._family.recipe.calibration != "none")
@@ -79,13 +80,13 @@ class Quantization:
             recipe.set_aside("calibration", "only int4 is calibrated")
         if self.plan.bits != 4 or recipe.calibration == "none":
             return
-        length = min(
-            samples.LENGTH + (methods.media.tokens_per_unit if methods.media else 0), methods.limits.stock_context
-        )
+        largest_unit = max((medium.tokens_per_unit for medium in methods.media), default=0)
+        length = min(samples.LENGTH + largest_unit, methods.limits.stock_context)
         chosen = samples.read_samples(recipe.calibration, self._prompter, length, _POSITIONS)
-        for graph in methods.encoder.values():
-            if (calibration := Calibration(graph, self.plan)).weights:
-                _run(calibration, "the encoder", [[unit] for unit in samples.units(chosen, self._prompter)])
+        for medium in methods.media:
+            calibration = Calibration(methods.encoders[medium.method], self.plan)
+            if calibration.weights:
+                _run(calibration, "the encoder", [[unit] for unit in samples.units(chosen, self._prompter, medium)])
         with stage("Preparing the calibration samples", len(chosen)) as advance:
             graph = trace_decoder(self._family, length, length, all_positions=True)
             inputs: list[Tensor] = []
@@ -110,6 +111,11 @@ def _openings(inputs: list[Tensor]) -> list[list[Tensor]]:
     A sequence's first position has activations like no other, and all later ones attend to it. One first position
     for each sample is too few to get it right.
     """
-    starts = ((inputs[n % len(inputs)], n * 37) for n in range(_OPENINGS if inputs else 0))
-    runs = (sample.narrow(1, 1 + at % (sample.shape[1] - _OPENING_LENGTH), _OPENING_LENGTH) for sample, at in starts)
-    return [[torch.cat([*runs], 1), torch.arange(_OPENING_LENGTH).repeat(_OPENINGS)]] if inputs else []
+    if not inputs:
+        return []
+    runs = []
+    for number in range(_OPENINGS):
+        sample = inputs[number % len(inputs)]
+        start = 1 + number * 37 % (sample.shape[1] - _OPENING_LENGTH)
+        runs.append(sample.narrow(1, start, _OPENING_LENGTH))
+    return [[torch.cat(runs, 1), torch.arange(_OPENING_LENGTH).repeat(_OPENINGS)]]

@@ -17,8 +17,8 @@ from torch import Tensor
 from etkit.graph import ops
 from etkit.graph.build import Builder
 from etkit.graph.evaluate import fold
-from etkit.graph.ir import CONSTANT, Graph, Node, mapped
-from etkit.graph.patterns import rms_epsilon
+from etkit.graph.ir import CONSTANT, Condition, Graph, Node
+from etkit.graph.patterns import bias_of, rms_epsilon
 from etkit.graph.rotation import Rotation
 from etkit.quantize.matrices import matrix_key, matrix_of
 from etkit.quantize.streams import carried, normalized, stream_nodes, value_pairs
@@ -58,8 +58,10 @@ def rotate(graph: Graph, surveyed: Mapping[str, Channels], turn_streams: bool = 
     rewriter = _Rewriter(graph, surveyed, stream_nodes(graph) if turn_streams else set())
     for node in graph.nodes:
         rewriter.visit(node)
-    rewritten = rewriter.build.graph(graph.inputs, rewriter.plain[graph.output], graph.max_length)
-    graph.nodes, graph.output = rewritten.nodes, rewritten.output
+    rewritten = rewriter.build.graph(
+        graph.inputs, [rewriter.plain.get(node, node) for node in graph.outputs], graph.sizes
+    )
+    graph.nodes, graph.outputs = rewritten.nodes, rewritten.outputs
 
 
 class _Rewriter:
@@ -81,23 +83,29 @@ class _Rewriter:
 
     def visit(self, node: Node) -> None:
         self.build.module = node.module
-        in_stream = node in self._stream
+        self.build.when = tuple(Condition(self.plain[part.predicate], part.holds) for part in node.when)
         if matrix_of(node):
-            rows = self._linear(node) if node.op == aten.linear.default else self._lookup(node)
-        elif in_stream and (sources := carried(node)):
-            rows = self._copy(node, {source: self._rows_of(source) for source in sources})
+            self._settle(node, self._linear(node) if node.op == aten.linear.default else self._lookup(node))
+        elif node in self._stream and carried(node):
+            self._settle(node, self._copy(node, {source: self._rows_of(source) for source in carried(node)}))
         else:
-            rows = self._copy(node, {})
-            self.plain[node] = rows
-            if turned := self._after_stream(node):
-                self._turned[node] = turned
-            if not in_stream or (turned and not turned.gain and not turned.shift):
-                return
-            self._turned[node] = _Turned(self._turn(rows, _of_stream(node)))
-            return
-        if in_stream:
-            self._turned[node] = _Turned(rows)
-        self.plain[node] = self._turn(rows, _of_stream(node).inverse()) if in_stream else rows
+            self._visit_plain(node)
+
+    def _settle(self, node: Node, rows: Node) -> None:
+        """`rows` is the node's value, turned if it is in a stream."""
+        self.plain[node] = rows
+        if node in self._stream:
+            self._turned[node], self.plain[node] = _Turned(rows), self._turn(rows, _of_stream(node).inverse())
+
+    def _visit_plain(self, node: Node) -> None:
+        """A node that has to be computed as it was, unless it lies between a stream and a layer."""
+        self.plain[node] = self._copy(node, {})
+        turned = self._after_stream(node)
+        is_bare = turned is not None and not turned.gain and not turned.shift
+        if node in self._stream and not is_bare:
+            turned = _Turned(self._turn(self.plain[node], _of_stream(node)))
+        if turned:
+            self._turned[node] = turned
 
     def _rows_of(self, source: Node) -> Node:
         return self._turn(source, _of_stream(source)) if source.fixed else self._turned[source].rows
@@ -106,7 +114,7 @@ class _Rewriter:
         def renewed(arg: Any) -> Any:
             return (instead.get(arg) or self.plain.get(arg, arg)) if isinstance(arg, Node) else arg
 
-        return self.build.add(node.op, mapped(renewed, node.args), node.shape, node.dtype, mapped(renewed, node.kwargs))
+        return self.build.copy(node, renewed)
 
     def _after_stream(self, node: Node) -> _Turned | None:
         """The way from a stream to the layers that read it: a norm, its weight and bias, and changes of shape."""
@@ -140,21 +148,15 @@ class _Rewriter:
             rows = self._times(rows, self._constant(("centred", width), (torch.arange(width) > 0).float()))
         else:
             epsilon = rms_epsilon(node)
-        add, column = self.build.add, (*rows.shape[:-1], 1)
-        mean = add(
-            aten.mean.dim,
-            (add(aten.pow.Tensor_Scalar, (rows, 2), rows.shape, rows.dtype), (-1,), True),
-            column,
-            rows.dtype,
-        )
-        factor = add(
-            aten.rsqrt.default, (add(aten.add.Tensor, (mean, epsilon), column, rows.dtype),), column, rows.dtype
-        )
+        add, column, dtype = self.build.add, (*rows.shape[:-1], 1), rows.dtype
+        squares = add(aten.pow.Tensor_Scalar, (rows, 2), rows.shape, dtype)
+        mean = add(aten.mean.dim, (squares, (-1,), True), column, dtype)
+        factor = add(aten.rsqrt.default, (add(aten.add.Tensor, (mean, epsilon), column, dtype),), column, dtype)
         return _Turned(self._times(rows, factor), gain, shift)
 
     def _linear(self, node: Node) -> Node:
-        source, matrix, *biases = node.args
-        rows, bias = self.plain[source], self.plain.get(biases[0], biases[0]) if biases else None
+        source, matrix, bias = node.args[0], node.args[1], bias_of(node)
+        rows, bias = self.plain[source], bias and self.plain.get(bias, bias)
         channels, turned = self._surveyed.get(matrix_key(node)), self._turned.get(source)
         if rotation := self._reads_values.get(node):
             matrix = self._turn(matrix, rotation)
@@ -166,7 +168,8 @@ class _Rewriter:
         elif channels and (change := _change(channels, is_head=node is self._head)):
             matrix = self._changed_matrix(matrix, change)
             rows = self._turn(self._times(rows, self._scales(change, -1)), change.rotation)
-        if rotation := _of_stream(node) if node in self._stream else self._makes_values.get(node):
+        rotation = _of_stream(node) if node in self._stream else self._makes_values.get(node)
+        if rotation:
             matrix, bias = self._turn(matrix, rotation, axis=0), bias and self._turn(bias, rotation)
         return self.build.add(aten.linear.default, (rows, matrix, bias), node.shape, node.dtype)
 

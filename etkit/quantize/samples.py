@@ -1,9 +1,9 @@
 """The calibration samples: etkit's own text with synthetic media, or the user's file."""
 
 import datetime
-import functools
 import itertools
 import json
+import math
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,13 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etkit import dates, synthetic
 from etkit.errors import UsageError
-from etkit.graph.evaluate import run
+from etkit.graph.evaluate import as_function
 from etkit.graph.ir import Graph
-from etkit.runtime.prompts import Inputs, Message, Prompter
-from etkit.runtime.stitching import Stitcher, read_prompt
-from etkit.text import open_text
+from etkit.inputs import dates, synthetic
+from etkit.inputs.messages import Inputs, Message
+from etkit.inputs.prompts import Prompter
+from etkit.inputs.stitching import Stitcher
+from etkit.spec.media import Medium
+from etkit.text import blocks, open_text
 
 LENGTH = 512  # positions of one sample, beside one unit of media
 _MEDIA_POSITIONS = 750  # of the built-in samples
@@ -57,31 +59,31 @@ def read_samples(file: str | None, prompter: Prompter, length: int, budget: int)
 
 
 def decoder_inputs(inputs: Inputs, prompter: Prompter, graphs: Mapping[str, Graph], length: int) -> Iterator[Tensor]:
-    """A sample as the decoder takes it, with its media through the float encoder."""
-    if prompter.media is None:
+    """A sample as the decoder takes it, with its media through the float encoders."""
+    if not prompter.media:
         yield inputs["input_ids"]
         return
-    prompt = read_prompt(inputs, prompter.media)
-    stitcher = Stitcher(prompt, {name: functools.partial(run, graph) for name, graph in graphs.items()}, prompter.media)
+    prompt = prompter.prompt(inputs)
+    stitcher = Stitcher(prompt, {name: as_function(graph) for name, graph in graphs.items()}, prompter.media)
     with torch.inference_mode():
-        yield from (stitcher.embed(chunk) for chunk in prompt.chunks(0, length, prompter.media.bidirectional))
+        yield from map(stitcher.embed, prompt.chunks(0, length))
 
 
-def units(samples: Sequence[Inputs], prompter: Prompter) -> list[Tensor]:
-    """The encoder's inputs in `samples`; or, if they are text alone, in the built-in ones."""
+def units(samples: Sequence[Inputs], prompter: Prompter, medium: Medium) -> list[Tensor]:
+    """An encoder's inputs in `samples`; or, if they have none, in the built-in ones."""
 
     def within(samples: Iterable[Inputs]) -> list[Tensor]:
-        return [unit.data for inputs in samples for unit in read_prompt(inputs, prompter.media).units]
+        return [unit.data for inputs in samples for unit in prompter.prompt(inputs).units if unit.medium is medium]
 
-    return within(samples) or within(_built_in(prompter))
+    return within(samples) or within(_built_in_media(prompter, medium))
 
 
-def synthetic_unit(prompter: Prompter) -> Tensor:
-    return read_prompt(next(_built_in(prompter)), prompter.media).units[0].data
+def synthetic_unit(prompter: Prompter, medium: Medium) -> Tensor:
+    return prompter.prompt(next(_built_in_media(prompter, medium))).units[0].data
 
 
 def _parts(inputs: Inputs, prompter: Prompter, length: int) -> Iterator[Inputs]:
-    if prompter.media and prompter.media.input_name in inputs:
+    if any(medium.input_name in inputs for medium in prompter.media):
         yield inputs
     else:
         yield from ({"input_ids": ids} for ids in inputs["input_ids"].split(length, dim=1) if ids.shape[1] > 1)
@@ -90,33 +92,36 @@ def _parts(inputs: Inputs, prompter: Prompter, length: int) -> Iterator[Inputs]:
 def built_in_texts() -> list[list[str]]:
     """Each built-in sample's turns."""
     samples = tomllib.loads(Path(__file__).with_name("calibration.toml").read_text(encoding="utf-8"))["samples"]
-    return [[text.strip() for text in sample["turns"]] for sample in samples]
+    return [list(map(str.strip, sample["turns"])) for sample in samples]
 
 
 def _built_in(prompter: Prompter) -> Iterator[Inputs]:
-    if media := prompter.media:
-        for seed in range(min(12, -(-_MEDIA_POSITIONS // media.tokens_per_unit))):
-            files = prompter.read(**{"audio" if media.audio else "images": [synthetic.sample(media, seed)]})
-            turns = [Message("user", _MEDIA_QUESTIONS[seed % 4], files), Message("assistant", _MEDIA_ANSWERS[seed % 4])]
-            yield prompter.chat(turns, reply=False, clock=_CLOCK, **media.single_unit_options)
+    for medium in prompter.media:
+        yield from _built_in_media(prompter, medium)
     for texts in built_in_texts():
-        turns = [Message(role, text) for role, text in zip(itertools.cycle(["user", "assistant"]), texts)]
-        yield (
-            prompter.chat(turns, reply=False, clock=_CLOCK)
-            if len(turns) > 1 and prompter.has_template
-            else prompter.raw("\n\n".join(texts))
-        )
+        if len(texts) > 1 and prompter.has_template:
+            turns = [Message(role, text) for role, text in zip(itertools.cycle(["user", "assistant"]), texts)]
+            yield prompter.chat(turns, reply=False, clock=_CLOCK)
+        else:
+            yield prompter.raw("\n\n".join(texts))
+
+
+def _built_in_media(prompter: Prompter, medium: Medium) -> Iterator[Inputs]:
+    for seed in range(min(12, math.ceil(_MEDIA_POSITIONS / medium.tokens_per_unit))):
+        files = prompter.read_as(medium, [synthetic.sample(medium, seed)])
+        turns = [Message("user", _MEDIA_QUESTIONS[seed % 4], files), Message("assistant", _MEDIA_ANSWERS[seed % 4])]
+        yield prompter.chat(turns, reply=False, clock=_CLOCK, one_unit=True)
 
 
 def _from_file(path: Path, prompter: Prompter) -> Iterator[Inputs]:
     with open_text(path) as file:
         if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
-            while block := file.read(_BLOCK_CHARACTERS) + file.readline(_BLOCK_CHARACTERS):
-                yield from [prompter.raw(block.strip())] if block.strip() else []
+            yield from (prompter.raw(block.strip()) for block in blocks(file, _BLOCK_CHARACTERS) if block.strip())
             return
         for number, line in enumerate(file, 1):
             try:
-                yield from [_conversation(json.loads(line), path.parent, prompter)] if line.strip() else []
+                if line.strip():
+                    yield _conversation(json.loads(line), path.parent, prompter)
             except UsageError as error:
                 raise UsageError(f"{path}, line {number}: {error}") from error
             except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
@@ -129,15 +134,18 @@ def _from_file(path: Path, prompter: Prompter) -> Iterator[Inputs]:
 def _conversation(record: Any, folder: Path, prompter: Prompter) -> Inputs:
     if "messages" not in record:
         return prompter.raw(record["text"])
-    messages = []
-    for turn in record["messages"]:
-        content = turn.get("content") or ""
-        parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-        files = {
-            kind: [folder / (part.get("path") or part[kind]) for part in parts if part["type"] == kind]
-            for kind in ("image", "audio")
-        }
-        text = "".join(part["text"] for part in parts if part["type"] not in files)
-        extra = {key: value for key, value in turn.items() if key not in ("role", "content")}
-        messages.append(Message(turn["role"], text, prompter.read(files["image"], files["audio"]), extra))
+    messages = [_message(turn, folder, prompter) for turn in record["messages"]]
     return prompter.chat(messages, reply=messages[-1].role != "assistant", tools=record.get("tools"), clock=_CLOCK)
+
+
+def _message(turn: Any, folder: Path, prompter: Prompter) -> Message:
+    content = turn.get("content") or ""
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    text, files = "", {"image": list[Path](), "audio": list[Path]()}
+    for part in parts:
+        if part["type"] in files:
+            files[part["type"]].append(folder / (part.get("path") or part[part["type"]]))
+        else:
+            text += part["text"]
+    extra = {key: value for key, value in turn.items() if key not in ("role", "content")}
+    return Message(turn["role"], text, prompter.read(files["image"], files["audio"]), extra)

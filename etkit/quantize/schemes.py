@@ -20,7 +20,9 @@ class Scheme:
     group: int | None = None  # inputs to a scale; None is one scale for each output channel
 
     def __str__(self) -> str:
-        return "float32" if self.bits == 32 else f"int{self.bits}" + (f"/{self.group}" if self.group else "")
+        if self.bits == 32:
+            return "float32"
+        return f"int{self.bits}/{self.group}" if self.group else f"int{self.bits}"
 
     def fitted(self, width: int) -> "Scheme":
         """The nearest scheme that a matrix of this input width can have, and never a less exact one."""
@@ -32,7 +34,9 @@ class Scheme:
 
     def size(self, rows: int, width: int) -> int:
         """Bytes, with the scales."""
-        scales = 0 if self.bits == 32 else 2 * width // self.group if self.group else 4
+        if self.bits == 32:
+            return rows * width * 4
+        scales = 2 * width // self.group if self.group else 4
         return rows * (width * self.bits // 8 + scales)
 
 

@@ -43,9 +43,11 @@ def stream_nodes(graph: Graph) -> set[Node]:
     for node in reversed(graph.nodes):
         if node in sums or node in streams:
             stream = streams.setdefault(node, {node})
-            for source in (source for source in carried(node) if not source.fixed):
-                stream |= streams.get(source, {source})
-                streams |= dict.fromkeys(streams.get(source, {source}), stream)
+            moving = [source for source in carried(node) if not source.fixed]
+            for source in moving:
+                joining = streams.get(source, {source})
+                stream |= joining
+                streams |= dict.fromkeys(joining, stream)
     read = {normalized(node) for node in graph.nodes}
     read |= {node.args[0] for node in graph.nodes if node.op == aten.linear.default and matrix_of(node)}
     distinct = {id(stream): stream for stream in streams.values()}.values()

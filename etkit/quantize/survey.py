@@ -63,7 +63,8 @@ def survey(graph: Graph, sequences: Sequence[Sequence[sweep.Inputs]], wanted: Co
 
     def compute(node: Node, calls: Sequence[Call]) -> None:
         if node.op is ops.attend and graph.states:
-            scores.append(max(score_size(*(call.values[source] for source in node.args[:2])) for call in calls))
+            query, keys = node.args[:2]
+            scores.append(max(score_size(call.values[query], call.values[keys]) for call in calls))
         if node.op != aten.linear.default or not matrix_of(node) or matrix_key(node) not in wanted:
             sweep.compute(node, calls)
             return

@@ -10,6 +10,8 @@ import torch
 from etkit.graph.build import Builder, rewrite
 from etkit.graph.evaluate import is_row_wise
 from etkit.graph.ir import Graph, Node
+from etkit.graph.patterns import bias_of
+from etkit.quantize.matrices import matrix_argument
 
 aten: Any = torch.ops.aten
 
@@ -25,8 +27,10 @@ def divide_tables(graph: Graph) -> None:
     head = graph.head() if graph.states else None
 
     def divided(build: Builder, node: Node) -> Node | None:
-        table = node.args[1] if node is head else node.args[0] if node.op == aten.embedding.default else None
-        if table is None or not table.fixed or not is_row_wise(table) or table.shape[0] < 2 * FREQUENT:
+        if node is not head and node.op != aten.embedding.default:
+            return None
+        table = matrix_argument(node)
+        if not table.fixed or not is_row_wise(table) or table.shape[0] < 2 * FREQUENT:
             return None
         return (_head if node is head else _lookup)(build, node, *_halves(build, table))
 
@@ -38,7 +42,7 @@ def _halves(build: Builder, tensor: Node) -> tuple[Node, Node]:
 
 
 def _head(build: Builder, node: Node, *tables: Node) -> Node:
-    x, bias = node.args[0], (*node.args, None)[2]
+    x, bias = node.args[0], bias_of(node)
     biases = _halves(build, bias) if bias else (None, None)
     parts = [
         build.add(aten.linear.default, (x, table, part), (*x.shape[:-1], table.shape[0]), node.dtype)

@@ -7,18 +7,18 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import psutil
 import torch
 
 from etkit.errors import UsageError
+from etkit.inputs.stitching import Prompt, is_placeholder
 from etkit.progress import stage
 from etkit.pte.native import load_program
 from etkit.pte.profile import times_by_operator
 from etkit.runtime.model import Model
-from etkit.runtime.programs import Programs
-from etkit.runtime.stitching import Prompt
+from etkit.runtime.programs import open_programs
 
 SHORT, PREFILL, LONG, STEPS = 64, 512, 1500, 32
 
@@ -29,17 +29,22 @@ def timed(function: Callable[..., Any], *args: Any) -> float:
     return time.perf_counter() - started
 
 
-def spread(values: list[float]) -> dict[str, float]:
+class Spread(TypedDict):
+    median: float
+    min: float
+    max: float
+
+
+def spread(values: list[float]) -> Spread:
     return {"median": statistics.median(values), "min": min(values), "max": max(values)}
 
 
 def _prompt(model: Model, length: int) -> Prompt:
-    media = model.manifest.media
     ids = torch.randint(model.manifest.vocab_size, (length,), generator=torch.Generator().manual_seed(0))
-    return Prompt(ids.masked_fill(ids == media.placeholder_id, 0) if media else ids, [])
+    return Prompt(ids.masked_fill(is_placeholder(ids, model.manifest.media), 0), [])
 
 
-def measure(folder: Path, runs: int) -> dict[str, dict[str, float]]:
+def measure(folder: Path, runs: int) -> dict[str, Spread]:
     """Each figure's median and range. Resident memory is what loading and running add to the process."""
     model, process = Model(folder), psutil.Process()
     manifest, figures = model.manifest, collections.defaultdict(list)
@@ -62,8 +67,10 @@ def measure(folder: Path, runs: int) -> dict[str, dict[str, float]]:
                 )
             if long != prefill:
                 figures[f"prefill_{long}_tokens_per_second"].append(long / seconds)
-            if media := manifest.media:
-                figures["encoder_seconds"].append(timed(model.programs[media.method], torch.randn(media.unit_shape)))
+            for medium in manifest.media:
+                encoder = medium.method if len(manifest.media) > 1 else "encoder"
+                unit = torch.randn(medium.unit_shape)
+                figures[f"{encoder}_seconds"].append(timed(model.programs[medium.method], unit))
             figures["resident_megabytes"].append((process.memory_info().rss - before) / 1e6)
             advance(1)
     return {name: spread(values) for name, values in figures.items()}
@@ -72,20 +79,25 @@ def measure(folder: Path, runs: int) -> dict[str, dict[str, float]]:
 def profile_decode(folder: Path) -> dict[str, dict[str, float]]:
     """Milliseconds by operator, for one chunk of prefill and for one token, each at the end of a long context."""
     manifest = Model(folder).manifest
-    if manifest.backend != "xnnpack":
+    if manifest.device is None:
         raise UsageError(
             "--profile reads ExecuTorch's profiler, and this is a pt2 bundle.", "Use torch.profiler on it."
         )
     name = manifest.decoder_method
     program = load_program(folder / manifest.methods[name], profiled=True)
-    method, programs, size = program.load_method(name), Programs(folder, manifest), manifest.limits.max_input_length
+    method, programs, size = (
+        program.load_method(name),
+        open_programs(folder, manifest),
+        manifest.limits.max_input_length,
+    )
     end = min(LONG, manifest.limits.stock_context - 1)
     spans = [*((start, min(start + size, end)) for start in range(0, end, size)), (end, end + 1)]
     for start, stop in spans:
         ids = torch.ones(1, stop - start, dtype=torch.int64)
         method.call([programs["token_embedding"](ids) if manifest.media else ids, torch.arange(start, stop)])
     with tempfile.TemporaryDirectory() as scratch:
-        program.write_etdump_result_to_file(str(dump := Path(scratch, "etdump")))
+        dump = Path(scratch, "etdump")
+        program.write_etdump_result_to_file(str(dump))
         calls = times_by_operator(dump)[-len(spans) :]
     chosen = {len(spans) - 1, max(0, len(spans) - 3)}
     return {f"positions {spans[index][0]} to {spans[index][1] - 1}": calls[index] for index in sorted(chosen)}

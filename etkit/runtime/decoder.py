@@ -6,14 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from etkit.bundle.manifest import Manifest
 from etkit.errors import UsageError
-from etkit.runtime.programs import Function
-from etkit.runtime.stitching import Prompt, Stitcher
+from etkit.inputs.stitching import Method, Prompt, Stitcher, cut_before, is_placeholder
+from etkit.spec.manifest import Manifest
 
 
 class Decoder:
-    def __init__(self, programs: Mapping[str, Function], manifest: Manifest) -> None:
+    def __init__(self, programs: Mapping[str, Method], manifest: Manifest) -> None:
         self._programs, self._media, self._limits = programs, manifest.media, manifest.limits
         self._vocab_size, self._method = manifest.vocab_size, manifest.decoder_method
         self._prompt = Prompt(torch.empty(0, dtype=torch.int64), [])
@@ -30,8 +29,9 @@ class Decoder:
                 f"The prompt takes {length:,} positions, and this bundle's context is {limits.context:,}.",
                 "Shorten it, or export with a larger --context.",
             )
-        text = prompt.input_ids[prompt.input_ids != self._media.placeholder_id] if self._media else prompt.input_ids
-        if len(outside := text[(text < 0) | (text >= self._vocab_size)]):
+        text = prompt.input_ids[~is_placeholder(prompt.input_ids, self._media)]
+        outside = text[(text < 0) | (text >= self._vocab_size)]
+        if len(outside):
             raise UsageError(
                 f"The token id {int(outside[0])} is not in this model's vocabulary.",
                 "Leave that token out, or resize the model's table for it.",
@@ -40,16 +40,15 @@ class Decoder:
         start = self._reusable(prompt, keys) if reuse and long == self._long else 0
         self._prompt, self._keys, self._long, self.prefilled = prompt, keys[:start], long, length - start
         self._reached = self._reached if start else 0
-        stitcher = self._media and Stitcher(prompt, self._programs, self._media)
-        for chunk in prompt.chunks(start, limits.max_input_length, bool(self._media and self._media.bidirectional)):
+        stitcher = Stitcher(prompt, self._programs, self._media) if self._media else None
+        for chunk in prompt.chunks(start, limits.max_input_length):
             logits = self._call(stitcher.embed(chunk) if stitcher else prompt.input_ids[None, chunk], keys[chunk])
         return logits
 
     def step(self, token: int) -> Tensor:
         """Logits [1, V] after one more token."""
         if len(self._keys) == self._limits.recompute_after:  # as transformers does, with the other frequencies
-            added = torch.tensor([*self._keys[len(self._prompt.input_ids) :], token])
-            return self.prefill(Prompt(torch.cat([self._prompt.input_ids, added]), self._prompt.units))
+            return self.prefill(self._prompt.followed_by([*self._keys[len(self._prompt.input_ids) :], token]))
         ids = torch.from_numpy(np.array([[token]], np.int64))  # NumPy is the quicker for such small things
         return self._call(self._programs["token_embedding"](ids) if self._media else ids, [token])
 
@@ -63,6 +62,7 @@ class Decoder:
 
     def _reusable(self, prompt: Prompt, keys: list[Hashable]) -> int:
         pairs = list(zip(self._keys, keys[:-1], strict=False))  # the last position is computed for its logits
-        same = prompt.unit_start(next((index for index, (a, b) in enumerate(pairs) if a != b), len(pairs)))
+        first_change = next((index for index, (old, new) in enumerate(pairs) if old != new), len(pairs))
+        same = cut_before(first_change, prompt.units)
         rewind = self._limits.max_rewind
         return same if rewind is None or self._reached - same <= rewind else 0

@@ -4,17 +4,19 @@ import copy
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from transformers import EosTokenCriteria, GenerationConfig, GenerationMixin, MaxLengthCriteria, PreTrainedConfig
 
-from etkit.bundle.manifest import Manifest
 from etkit.errors import UsageError, first_line, require_type
+from etkit.inputs.prompts import Prompter
 from etkit.runtime.decoder import Decoder
 from etkit.runtime.options import UNSUPPORTED, chosen_options
-from etkit.runtime.stitching import read_prompt
+from etkit.spec.manifest import Manifest
+
+FinishReason = Literal["stop", "length", "context", "interrupted"]
 
 _LENGTHS = ("max_length", "min_length")
 
@@ -28,7 +30,7 @@ class Generation:
     token_ids: list[int] = field(default_factory=list)
     logits: list[Tensor] = field(default_factory=list)
     scores: list[Tensor] = field(default_factory=list)
-    finish_reason: str = "interrupted"  # or "stop", "length", "context"
+    finish_reason: FinishReason = "interrupted"
     first_token_seconds: float = 0.0
     decode_seconds: float = 0.0
 
@@ -53,10 +55,10 @@ def _refuse_unsupported(config: GenerationConfig, chosen: dict[str, Any]) -> Non
 class Generator(GenerationMixin):
     """Borrows transformers' reading of options, its logits processors and its stopping criteria."""
 
-    def __init__(self, decoder: Decoder, manifest: Manifest, defaults: GenerationConfig, tokenizer: Any) -> None:
+    def __init__(self, decoder: Decoder, manifest: Manifest, defaults: GenerationConfig, prompter: Prompter) -> None:
         self.config = PreTrainedConfig(vocab_size=manifest.vocab_size)
         self.generation_config = defaults
-        self._decoder, self._manifest, self._tokenizer = decoder, manifest, tokenizer
+        self._decoder, self._manifest, self._prompter = decoder, manifest, prompter
 
     def prepare(
         self,
@@ -75,7 +77,7 @@ class Generator(GenerationMixin):
         try:
             config, inputs = self._prepare_generation_config(generation_config, **kwargs)
             _refuse_unsupported(config, chosen)
-            prompt = read_prompt(inputs, self._manifest.media)
+            prompt = self._prompter.prompt(inputs)
             ids, length = prompt.input_ids[None], len(prompt.input_ids)
             self._prepare_special_tokens(config, True, device="cpu")
             config = self._prepare_generated_length(config, *unset, "input_ids", length, ids)
@@ -85,7 +87,7 @@ class Generator(GenerationMixin):
             )
             if inputs.get("attention_mask") is None:
                 self._refuse_padding(ids, config)
-            ending = self._ending(config, list(stopping_criteria or []), tokenizer or self._tokenizer)
+            ending = self._ending(config, list(stopping_criteria or []), tokenizer or self._prompter.tokenizer)
         except UsageError:
             raise
         except (ValueError, TypeError) as error:
@@ -96,7 +98,7 @@ class Generator(GenerationMixin):
             started = time.perf_counter()
             logits = self._decoder.prefill(prompt, reuse)
             result.first_token_seconds = time.perf_counter() - started
-            self._continue(result, logits, processors, ending, on_token)
+            result.finish_reason = self._continue(result, logits, processors, ending, on_token)
 
         return result, run
 
@@ -108,7 +110,7 @@ class Generator(GenerationMixin):
                 "Tokenize without padding; or, if the token is meant, pass an `attention_mask` of ones.",
             )
 
-    def _ending(self, config: GenerationConfig, custom: list[Any], tokenizer: Any) -> "_Ending":
+    def _ending(self, config: GenerationConfig, custom: list[Any], tokenizer: Any) -> _Ending:
         """As in transformers, a criterion of the caller's replaces the built-in one of its type."""
         ending = _Ending(config.max_length, config._eos_token_tensor, [])
         for criterion in custom:
@@ -124,8 +126,8 @@ class Generator(GenerationMixin):
         return ending
 
     def _continue(
-        self, result: Generation, logits: Tensor, processors: Any, ending: "_Ending", on_token: Callable[[int], None]
-    ) -> None:
+        self, result: Generation, logits: Tensor, processors: Any, ending: _Ending, on_token: Callable[[int], None]
+    ) -> FinishReason:
         config, context, started = result.config, self._manifest.limits.context, time.perf_counter()
         length = result.prompt_ids.shape[1]
         sequence = torch.nn.functional.pad(result.prompt_ids, (0, context + 1 - length))
@@ -142,8 +144,10 @@ class Generator(GenerationMixin):
             on_token(token)
             so_far = tuple(result.scores) if config.return_dict_in_generate and config.output_scores else None
             verdicts = [criterion(sequence[:, :length], so_far) for criterion in ending.criteria]  # each sees each step
-            is_stop = token in stop_ids or any(verdicts)
-            if is_stop or length >= ending.max_length or length > context:
-                result.finish_reason = "stop" if is_stop else "length" if length >= ending.max_length else "context"
-                return
+            if token in stop_ids or any(verdicts):
+                return "stop"
+            if length >= ending.max_length:
+                return "length"
+            if length > context:
+                return "context"
             logits = self._decoder.step(token)

@@ -8,33 +8,40 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 import transformers
 from transformers import GenerationConfig
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from etkit.bundle.manifest import open_bundle
 from etkit.errors import BundleError, UsageError, require_type
+from etkit.inputs.messages import Inputs, Message, as_list
+from etkit.inputs.prompts import Prompter
 from etkit.quiet import quiet
 from etkit.runtime.decoder import Decoder
-from etkit.runtime.generation import Generator
+from etkit.runtime.generation import FinishReason, Generator
 from etkit.runtime.options import for_reply
-from etkit.runtime.programs import Programs
-from etkit.runtime.prompts import Inputs, Message, Prompter, as_list
+from etkit.runtime.programs import open_programs
 from etkit.runtime.streaming import TextStream, UpToAStop
+from etkit.spec.manifest import open_bundle
 
 OnText = Callable[[str], None] | None
+
+
+class Timings(TypedDict):
+    first_token_seconds: float
+    decode_tokens_per_second: float
+    total_seconds: float
 
 
 @dataclass
 class Reply:
     text: str
     token_ids: list[int]
-    finish_reason: str  # "stop", "length", "context" or "interrupted"
+    finish_reason: FinishReason
     prompt_tokens: int
-    timings: dict[str, float]
+    timings: Timings
 
 
 def load(bundle: str | Path) -> "Model":
@@ -51,7 +58,7 @@ class Model:
 
     def __init__(self, folder: Path) -> None:
         self.manifest = open_bundle(folder)
-        self.programs = Programs(folder, self.manifest)
+        self.programs = open_programs(folder, self.manifest)
         self.decoder = Decoder(self.programs, self.manifest)
         with quiet():
             self.processor = _load_processor(folder, self.manifest.processor_class)
@@ -115,7 +122,7 @@ class Model:
             stream.close()
             shown.close()
             text, decoded = shown.cut(stream.decode(result.token_ids)), len(result.token_ids) - 1
-        timings = {
+        timings: Timings = {
             "first_token_seconds": result.first_token_seconds,
             "decode_tokens_per_second": decoded / result.decode_seconds if decoded > 0 else 0.0,
             "total_seconds": time.perf_counter() - started,
@@ -125,8 +132,7 @@ class Model:
     def transcribe(self, audio: Any, language: str | None = None, on_text: OnText = None, **options: Any) -> Reply:
         """A recording's words. The reply may fill the rest of the context."""
         with self._lock:
-            [clip] = self.prompter.read(audio=[audio])
-            inputs = self.prompter.transcription(clip, language)
+            inputs = self.prompter.transcription(audio, language)
             return self.reply(inputs, on_text, longest=self.manifest.limits.context, **options)
 
     def chat(self, system: str | None = None) -> "Chat":
@@ -151,12 +157,12 @@ class Model:
 
     def _hidden_tokens(self) -> set[int | None]:
         """Those that end or pad a text; and a placeholder, which in a later prompt would ask for media."""
-        media, tokenizer = self.manifest.media, self.tokenizer
+        tokenizer, placeholders = self.tokenizer, (medium.placeholder_id for medium in self.manifest.media)
         framing = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
-        return {*self.manifest.stop_tokens, *framing, media.placeholder_id if media else None}
+        return {*self.manifest.stop_tokens, *framing, *placeholders}
 
     def _generator(self, defaults: GenerationConfig) -> Generator:
-        return Generator(self.decoder, self.manifest, defaults, self.tokenizer)
+        return Generator(self.decoder, self.manifest, defaults, self.prompter)
 
 
 class Chat:
@@ -190,10 +196,9 @@ class Chat:
 def _load_processor(folder: Path, class_name: str) -> Any:
     """By the name of one of transformers' own classes, so that no file of the bundle can name code to run."""
     loader: Any = getattr(transformers, class_name, None)
-    if not isinstance(loader, type) or not any(
-        base.__name__ in ("PreTrainedTokenizerBase", "ProcessorMixin") for base in loader.__mro__
-    ):
+    bases = {base.__name__ for base in loader.__mro__} if isinstance(loader, type) else set()
+    if not bases & {"PreTrainedTokenizerBase", "ProcessorMixin"}:
         raise BundleError(
             f"{folder} needs the class {class_name}, which this transformers doesn't have.", "Upgrade etkit."
         )
-    return loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)  # type: ignore[attr-defined]
+    return loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)

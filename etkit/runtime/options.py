@@ -22,12 +22,12 @@ def chosen_options(options: dict[str, Any]) -> dict[str, Any]:
     """What the caller has set, by keyword or in `generation_config`."""
     config = options.get("generation_config")
     require_type("generation_config", config, GenerationConfig | None, "a transformers.GenerationConfig")
-    chosen = {
-        name: value for name, value in ((config.to_dict() if config else {}) | options).items() if value is not None
-    }
+    given = (config.to_dict() if config else {}) | options
+    chosen = {name: value for name, value in given.items() if value is not None}
     for name in chosen.keys() & {*_COUNTS, *_FOR_SAMPLING, *_FRACTIONAL}:
-        if isinstance(chosen[name], str) or not hasattr(chosen[name], "__index__" if name in _COUNTS else "__float__"):
-            require_type(name, chosen[name], (), "a whole number" if name in _COUNTS else "a number")
+        conversion, wanted = ("__index__", "a whole number") if name in _COUNTS else ("__float__", "a number")
+        if isinstance(chosen[name], str) or not hasattr(chosen[name], conversion):
+            require_type(name, chosen[name], (), wanted)
     require_type("do_sample", chosen.get("do_sample"), int | None, "True or False")
     return chosen
 

@@ -2,13 +2,14 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from etkit import synthetic
-from etkit.bundle.manifest import Manifest
-from etkit.runtime.prompts import Inputs, Message, Prompter
+from etkit.inputs import synthetic
+from etkit.inputs.messages import Inputs, Message
+from etkit.inputs.prompts import Prompter
+from etkit.spec.manifest import Manifest
+from etkit.spec.tasks import Limits
 
 _QUESTION = "Why is the sky blue in the day and red at sunset?"
 _TOOL_REQUEST = (
@@ -35,37 +36,33 @@ class Case:
 
 
 def standard_cases(prompter: Prompter, manifest: Manifest, steps: int, short: bool) -> list[Case]:
-    limits, media = manifest.limits, manifest.media
-
-    def ids(text: str) -> list[int]:
-        return prompter.tokenizer.encode(text, add_special_tokens=False)
-
-    start = prompter.raw("A")["input_ids"][0].tolist()
-    # Long enough for several chunks, a turn of the ring, and LongRoPE's switch in the middle of the continuation.
-    reach = max(limits.max_input_length + 8, (limits.ring_slots or 0) + 8, (limits.recompute_after or 0) - steps // 2)
-    length = max(len(start), min(reach, limits.context - steps, _SHORT_LIMIT if short else reach))
-    varied = (token for n in itertools.count(1) for token in ids(f"Entry {n}. {_STORY}"[: 60 + 97 * n % 400] + "\n"))
-    long = [*start[:-1], *itertools.islice(varied, length - len(start) + 1)]
+    limits, start = manifest.limits, prompter.raw("A")["input_ids"][0].tolist()
+    long = _long_prompt(prompter, limits, start, steps, short)
     cases = [
         Case("chat", prompter.chat([Message("user", _QUESTION)]), steps, exact_steps=2),
-        Case("tool call", prompter.chat([Message("user", _TOOL_REQUEST)]), 32, ids(_TOOL_CALL)),
-        Case(
-            "long prompt",
-            {"input_ids": torch.tensor([long])},
-            steps,
-            ids(_STORY),
-            steps if limits.recompute_after else 2,
-        ),
+        Case("tool call", prompter.chat([Message("user", _TOOL_REQUEST)]), 32, _ids(prompter, _TOOL_CALL)),
+        Case("long prompt", long, steps, _ids(prompter, _STORY), exact_steps=steps if limits.recompute_after else 2),
     ]
     if not short:
         cases.append(Case("one token", {"input_ids": torch.tensor([start[:1]])}, steps))
-    for count in () if media is None else (1,) if short else (1, 2):
-        assert media is not None
-        files: dict[str, Any] = {
-            "audio" if media.audio else "images": [synthetic.sample(media, 100 + n, 0.3) for n in range(count)]
-        }
-        if count * media.tokens_per_unit < limits.context:
-            message = Message("user", "Describe this in detail.", prompter.read(**files))
-            inputs = prompter.chat([message], **media.single_unit_options)
-            cases.append(Case(f"{media.modality} x{count}", inputs, steps, exact_steps=2))
+    for medium, count in itertools.product(manifest.media, [1] if short else [1, 2]):
+        if count * medium.tokens_per_unit < limits.context:
+            files = prompter.read_as(medium, [synthetic.sample(medium, 100 + n, 0.3) for n in range(count)])
+            inputs = prompter.chat([Message("user", "Describe this in detail.", files)], one_unit=True)
+            cases.append(Case(f"{medium.modality} x{count}", inputs, steps, exact_steps=2))
     return [case for case in cases if case.inputs["input_ids"].shape[1] < limits.context]
+
+
+def _ids(prompter: Prompter, text: str) -> list[int]:
+    return prompter.tokenizer.encode(text, add_special_tokens=False)
+
+
+def _long_prompt(prompter: Prompter, limits: Limits, start: list[int], steps: int, short: bool) -> Inputs:
+    """Long enough for several chunks, a turn of the ring, and LongRoPE's switch in the middle of the continuation."""
+    reach = max(limits.max_input_length + 8, (limits.ring_slots or 0) + 8, (limits.recompute_after or 0) - steps // 2)
+    length = max(len(start), min(reach, limits.context - steps, _SHORT_LIMIT if short else reach))
+    ids, number = start[:-1], 0
+    while len(ids) < length:
+        number += 1
+        ids += _ids(prompter, f"Entry {number}. {_STORY}"[: 60 + 97 * number % 400] + "\n")
+    return {"input_ids": torch.tensor([ids[:length]])}

@@ -1,31 +1,32 @@
 """Run a case through the bundle and then the original, and say which part is at fault if they differ."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from etkit.bundle.manifest import Manifest
-from etkit.errors import DIVERGED, EtkitError, UsageError, first_line
+from etkit.backends.base import Exchange
+from etkit.errors import DIVERGED, EtkitError, Fault, UsageError, first_line
+from etkit.inputs.stitching import Method, Prompt, Unit, is_placeholder
+from etkit.inputs.units import TOKEN_TYPES
 from etkit.runtime.decoder import Decoder
 from etkit.runtime.model import Model
-from etkit.runtime.programs import Function
-from etkit.runtime.stitching import read_prompt
+from etkit.spec.manifest import Manifest
 from etkit.verification.cases import Case
-from etkit.verification.metrics import Errors, Fault, Tolerance
+from etkit.verification.metrics import Errors, Tolerance, relative_error
 
 _SLACK_OF_ONE_CASE = 2  # a few positions' mean KL scatters more than that of all cases together
 
 
-@dataclass
-class Exchange:
-    """One call of a method."""
+Part = Literal["encoder", "stitching", "prefill", "decode"]
 
+
+@dataclass
+class StepExchange(Exchange):
     step: int  # 0 in the prefill
-    inputs: tuple[Tensor, ...]
-    output: Tensor
 
 
 @dataclass
@@ -33,9 +34,10 @@ class Run:
     """What the bundle did on a case."""
 
     case: Case
+    prompt: Prompt
     tokens: list[int] = field(default_factory=list)
     logits: list[Tensor] = field(default_factory=list)
-    calls: dict[str, list[Exchange]] = field(default_factory=dict)  # by method
+    calls: dict[str, list[StepExchange]] = field(default_factory=dict)  # by method
 
 
 @dataclass
@@ -45,7 +47,7 @@ class Result:
     errors: Errors
     embeddings: Tensor | None = None  # what the original's decoder was given for the prompt, in a multimodal model
     encoder_error: float | None = None
-    fault: str | None = None  # "encoder", "stitching", "prefill" or "decode"
+    fault: Part | None = None
     fault_position: int | None = None
 
     @property
@@ -72,8 +74,8 @@ class Result:
         return self.run.case.forced is None
 
 
-class _Watched(dict[str, Function]):
-    def __init__(self, programs: Mapping[str, Function], run: Run) -> None:
+class _Watched(dict[str, Method]):
+    def __init__(self, programs: Mapping[str, Method], run: Run) -> None:
         self._programs, self._run = programs, run
 
     def __missing__(self, name: str) -> Callable[..., Tensor]:
@@ -83,27 +85,26 @@ class _Watched(dict[str, Function]):
             except RuntimeError as error:
                 raise Fault(f"its method {name} doesn't run ({first_line(error)})") from error
             # A copy, since media are stitched into the token embeddings in place.
-            self._run.calls.setdefault(name, []).append(Exchange(len(self._run.logits), inputs, output.clone()))
+            exchange = StepExchange(inputs, [output.clone()], step=len(self._run.logits))
+            self._run.calls.setdefault(name, []).append(exchange)
             return output
 
         return call
 
 
 def run_bundle(model: Model, case: Case) -> Run:
-    run, manifest = Run(case), model.manifest
-    decoder, prompt = Decoder(_Watched(model.programs, run), manifest), read_prompt(case.inputs, manifest.media)
-    steps = min(case.steps, len(case.forced or range(case.steps)), manifest.limits.context + 1 - len(prompt.input_ids))
+    run, manifest = Run(case, model.prompter.prompt(case.inputs)), model.manifest
+    decoder = Decoder(_Watched(model.programs, run), manifest)
+    room = manifest.limits.context + 1 - len(run.prompt.input_ids)
+    steps = min(case.steps, room, len(case.forced) if case.forced else room)
+    # The original would look for media to put in a generated placeholder's place.
+    last_tokens = {medium.placeholder_id for medium in manifest.media}
+    last_tokens.update(() if case.forced else manifest.stop_tokens)
     with model.programs.threads(), torch.no_grad():
-        run.logits.append(decoder.prefill(prompt))
+        run.logits.append(decoder.prefill(run.prompt))
         while True:
             run.tokens.append(case.forced[len(run.tokens)] if case.forced else int(run.logits[-1].argmax()))
-            # The original would look for media to put in a generated placeholder's place.
-            is_placeholder = manifest.media and run.tokens[-1] == manifest.media.placeholder_id
-            if (
-                len(run.tokens) >= steps
-                or is_placeholder
-                or (not case.forced and run.tokens[-1] in manifest.stop_tokens)
-            ):
+            if len(run.tokens) >= steps or run.tokens[-1] in last_tokens:
                 return run
             run.logits.append(decoder.step(run.tokens[-1]))
 
@@ -118,7 +119,7 @@ def reference_logits(
         return torch.cat([before, reference_logits(reference, inputs, tokens, None)[len(before) :]])
     added = torch.tensor([tokens[:-1]], dtype=torch.int64)
     tails = {"input_ids": added, "attention_mask": torch.ones_like(added)}
-    tails |= dict.fromkeys(("token_type_ids", "mm_token_type_ids"), torch.zeros_like(added))
+    tails |= dict.fromkeys(TOKEN_TYPES, torch.zeros_like(added))
     longer = {name: torch.cat([value, tails[name]], 1) if name in tails else value for name, value in inputs.items()}
     with torch.inference_mode():
         return reference(**longer, use_cache=False, logits_to_keep=len(tokens)).logits[0, -len(tokens) :].float()
@@ -127,9 +128,11 @@ def reference_logits(
 def compare(run: Run, reference: Any, manifest: Manifest) -> Result:
     seen: list[Tensor] = []
     decoder = reference.get_decoder() if manifest.media else reference
-    with decoder.register_forward_pre_hook(
-        lambda module, args, kwargs: seen.append(kwargs.get("inputs_embeds")), with_kwargs=True
-    ):
+
+    def note_embeddings(module: Any, args: Any, kwargs: Any) -> None:
+        seen.append(kwargs.get("inputs_embeds"))
+
+    with decoder.register_forward_pre_hook(note_embeddings, with_kwargs=True):
         expected = reference_logits(reference, run.case.inputs, run.tokens, manifest.limits.recompute_after)
     if not expected.isfinite().all():
         broken = (name for name, weight in reference.named_parameters() if not weight.isfinite().all())
@@ -139,13 +142,13 @@ def compare(run: Run, reference: Any, manifest: Manifest) -> Result:
             f"The original has {expected.shape[1]:,} tokens and the bundle {manifest.vocab_size:,}.",
             "Pass the model that the bundle was exported from.",
         )
-    ids, tolerance = run.case.inputs["input_ids"][0], Tolerance.of(manifest)
     result = Result(run, expected, Errors.between(torch.cat(run.logits), expected))
-    if (step := result.errors.first_past(tolerance, _SLACK_OF_ONE_CASE)) is not None:
+    step = result.errors.first_past(Tolerance.of(manifest), _SLACK_OF_ONE_CASE)
+    if step is not None:
         blame(result, step)
     if manifest.media:
-        result.embeddings = seen[0][0, : len(ids)]
-        _check_embeddings(result, run, result.embeddings, ids == manifest.media.placeholder_id, manifest)
+        result.embeddings = seen[0][0, : result.prompt_tokens]
+        _check_embeddings(result, result.embeddings, manifest)
     return result
 
 
@@ -153,21 +156,34 @@ def blame(result: Result, step: int) -> None:
     result.fault, result.fault_position = "decode" if step else "prefill", result.prompt_tokens + step
 
 
-def _check_embeddings(result: Result, run: Run, expected: Tensor, is_media: Tensor, manifest: Manifest) -> None:
-    assert manifest.media is not None
-    limit, width = Tolerance.of(manifest).embeddings, expected.shape[1]
-    stitched = torch.cat([call.inputs[0] for call in run.calls["text_decoder"]], 1)[0, : len(expected), :width].float()
-    intended = stitched.clone()
-    if calls := run.calls.get(manifest.media.method):
-        units = read_prompt(run.case.inputs, manifest.media).units
-        rows = [call.output[0, : len(unit.positions), :width] for call, unit in zip(calls, units, strict=False)]
-        intended[is_media] = torch.cat(rows).float()
-        result.encoder_error = float((intended - expected)[is_media].norm() / expected[is_media].norm())
+def _require_all_used(units: Sequence[Unit], calls: Sequence[Exchange]) -> None:
+    """The stock runner takes all of an encoder's rows. Only a clip that was padded to a longer one's may have more."""
+    longest = max(len(unit.positions) for unit in units)
+    for unit, call in zip(units, calls, strict=False):
+        rows, places = call.results[0].shape[1], len(unit.positions)
+        if rows != (places if unit.medium.variable_axis is None else longest):
+            raise Fault(f"its {unit.medium.method} gives {rows} embeddings for a unit that has {places} placeholders")
+
+
+def _check_embeddings(result: Result, expected: Tensor, manifest: Manifest) -> None:
+    run, (length, width) = result.run, expected.shape
+    stitched = torch.cat([call.inputs[0] for call in run.calls["text_decoder"]], 1)[0, :length, :width].float()
+    intended, errors = stitched.clone(), {}  # by each medium's first position
+    for medium in manifest.media:
+        units = [unit for unit in run.prompt.units if unit.medium is medium]
+        if units:
+            _require_all_used(units, run.calls[medium.method])
+            pairs = zip(run.calls[medium.method], units, strict=False)
+            rows = torch.cat([call.results[0][0, : len(unit.positions), :width] for call, unit in pairs])
+            places = run.prompt.input_ids == medium.placeholder_id
+            intended[places] = rows.float()
+            errors[int(places.nonzero()[0])] = relative_error(intended[places], expected[places])
+    result.encoder_error = float(np.max([*errors.values()])) if errors else None
+    wrong = [position for position, error in errors.items() if not error <= Tolerance.of(manifest).embeddings]
     # Stitching copies, so it is exact. A text row that is off by half its length is another token's.
-    misplaced = (stitched != intended).any(-1) | ~is_media & (
-        (stitched - expected).norm(dim=-1) > 0.5 * expected.norm(dim=-1) + 1e-6
-    )
-    if result.encoder_error is not None and not result.encoder_error <= limit:
-        result.fault, result.fault_position = "encoder", int(is_media.nonzero()[0])
+    is_far = (stitched - expected).norm(dim=-1) > 0.5 * expected.norm(dim=-1) + 1e-6
+    misplaced = (stitched != intended).any(-1) | (is_far & ~is_placeholder(run.prompt.input_ids, manifest.media))
+    if wrong:
+        result.fault, result.fault_position = "encoder", min(wrong)
     elif misplaced.any():
         result.fault, result.fault_position = "stitching", int(misplaced.nonzero()[0])

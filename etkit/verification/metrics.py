@@ -5,14 +5,8 @@ from dataclasses import dataclass, field, fields
 import numpy as np
 from torch import Tensor
 
-from etkit.bundle.manifest import Manifest
-from etkit.errors import CheckError
-
-FLOAT_TOLERANCE = 1e-3
-
-
-class Fault(CheckError):
-    """A difference that rounding doesn't explain."""
+from etkit.spec.fidelity import FLOAT_TOLERANCE, Distance
+from etkit.spec.manifest import Manifest
 
 
 @dataclass(frozen=True)
@@ -34,7 +28,7 @@ class Tolerance:
 
     @classmethod
     def exact(cls, manifest: Manifest) -> "Tolerance":
-        sees = manifest.media and manifest.media.modality == "image"
+        sees = any(medium.modality == "image" for medium in manifest.media)
         return cls(logit_error=2 * FLOAT_TOLERANCE if sees else FLOAT_TOLERANCE)
 
 
@@ -53,15 +47,18 @@ class Errors:
         difference, spread = logits - reference, reference.std(-1)
         log_p = reference.log_softmax(-1)
         kl = (log_p.exp() * (log_p - logits.log_softmax(-1))).sum(-1).clamp(min=0)
-        measures = difference.abs().amax(-1) / spread, kl, difference.std(-1) / spread
-        same_top = logits.argmax(-1) == reference.argmax(-1)
-        return cls(*(measure.nan_to_num(np.inf, np.inf).tolist() for measure in measures), same_top.tolist())  # type: ignore[call-arg]
+        return cls(
+            logit_error=_listed(difference.abs().amax(-1) / spread),
+            kl=_listed(kl),
+            noise=_listed(difference.std(-1) / spread),
+            same_top=(logits.argmax(-1) == reference.argmax(-1)).tolist(),
+        )
 
     def extend(self, other: "Errors") -> None:
         for measure in fields(self):
             getattr(self, measure.name).extend(getattr(other, measure.name))
 
-    def summary(self) -> dict[str, float]:
+    def summary(self) -> Distance:
         return {
             "positions": len(self.kl),
             "max_logit_error": max(self.logit_error),
@@ -79,9 +76,14 @@ class Errors:
             and np.mean(self.noise) <= tolerance.noise
         ):
             return None
-        measures = zip(self.logit_error, self.kl, self.noise, strict=True)
-        return next(
-            i
-            for i, (a, b, c) in enumerate(measures)
-            if a > tolerance.logit_error or b > tolerance.kl or c > tolerance.noise
-        )
+        is_past = np.greater(self.logit_error, tolerance.logit_error)
+        is_past |= np.greater(self.kl, tolerance.kl) | np.greater(self.noise, tolerance.noise)
+        return int(is_past.argmax())
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    return float((found - expected).norm() / expected.norm().clamp(min=1e-20))
+
+
+def _listed(measure: Tensor) -> list[float]:
+    return measure.nan_to_num(np.inf, np.inf).tolist()

@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers.modeling_utils import load_state_dict
 
-from etkit import families
 from etkit.checkpoint.parts import Parts
 from etkit.checkpoint.source import ADAPTER_FILES, WRAPPERS, Source
 from etkit.errors import SAVE_AGAIN, EtkitError, first_line
@@ -88,8 +87,8 @@ def _for_inference(model: Any) -> Any:
     # PyTorch's fused attention has no soft cap, and transformers then leaves the cap out.
     is_capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
     for module in model.modules():  # a layer that PEFT replicated has its own copy of the config
-        if isinstance(config := getattr(module, "config", None), transformers.PreTrainedConfig):
-            config._attn_implementation = "sdpa" if model._supports_sdpa and not is_capped else "eager"
+        if isinstance(getattr(module, "config", None), transformers.PreTrainedConfig):
+            module.config._attn_implementation = "sdpa" if model._supports_sdpa and not is_capped else "eager"
     return model.eval()
 
 
@@ -100,7 +99,7 @@ def _pretrained(parts: Parts) -> Any:
         del config.quantization_config
     options = {"dtype": torch.float32, "attn_implementation": "eager"}
     with torch.device("meta"):
-        auto_class = getattr(transformers, families.find(config.model_type).auto_class)
+        auto_class = getattr(transformers, parts.loading.auto_class)
         chosen = auto_class.from_config(config, **options, **trust)
     tensors = {key: tensor for file in parts.whole.shards() for key, tensor in _tensors(file).items()}
     model, report = type(chosen).from_pretrained(

@@ -5,19 +5,19 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import soundfile
 import torch
 
-from etkit import synthetic
-from etkit.bundle.manifest import Manifest
 from etkit.bundle.pieces import NO_PIECES
+from etkit.inputs import synthetic
+from etkit.inputs.messages import Inputs, Message
 from etkit.progress import stage
 from etkit.runtime.model import Model
-from etkit.runtime.prompts import Inputs, Message
-from etkit.runtime.stitching import Prompt, read_prompt
 from etkit.shipped import shipped_folder
+from etkit.spec.manifest import Manifest
+from etkit.spec.media import Medium
 
 _QUESTION = "What is this about? Answer in one sentence."
 _STEPS = 12
@@ -25,23 +25,29 @@ _TIE = 0.1  # two logits this close, in standard deviations, may swap when an ap
 _MOST_TIED = 8
 
 
-def check_stock_runner(folder: Path, manifest: Manifest) -> dict[str, Any]:
+class StockRun(TypedDict):
+    program: str | None  # of runners/
+    text: str | None
+    problem: str | None
+    skipped: NotRequired[str]  # why it was not run, where that is no fault of the bundle's
+
+
+def check_stock_runner(folder: Path, manifest: Manifest) -> StockRun:
     """The runner's reply beside the Python runner's, with `problem` set if they differ."""
     assert manifest.device is not None
     if manifest.device.tokenizer.file is None:
         return {"program": None, "text": None, "problem": f"can't be used: {manifest.device.tokenizer.notes[0]}"}
     if ("first_with_media" if manifest.media else "first") not in manifest.device.prompt["turns"]:
         return {"program": None, "text": None, "problem": None, "skipped": NO_PIECES}
-    program = (
-        "bare_loop.py" if manifest.recipe["split"] else "stock_multimodal.py" if manifest.media else "stock_text.py"
-    )
+    program = _program(manifest)
     with stage("Checking the stock runner"), tempfile.TemporaryDirectory() as scratch:
-        options, files = _media_file(manifest, Path(scratch))
+        files = [(medium, _write_sample(medium, Path(scratch))) for medium in manifest.media]
         command = [sys.executable, "-B", shipped_folder("runners") / program, folder, "--max-new-tokens", _STEPS]
-        command += [*options, "--say", _QUESTION]
+        command += [*(f"--{medium.modality}={path}" for medium, path in files), "--say", _QUESTION]
         child = subprocess.run([*map(str, command)], capture_output=True, text=True, errors="replace", check=False)
         model = Model(folder)
-        inputs = model.prompter.chat([Message("user", _QUESTION, model.prompter.read(**files))])
+        attachments = [model.prompter.read_as(medium, [path])[0] for medium, path in files]
+        inputs = model.prompter.chat([Message("user", _QUESTION, attachments)])
     if child.returncode:
         last_words = (child.stderr.strip().splitlines() or ["no message"])[-1][:200]
         return {"program": program, "text": None, "problem": f"failed with status {child.returncode}: {last_words}"}
@@ -49,32 +55,31 @@ def check_stock_runner(folder: Path, manifest: Manifest) -> dict[str, Any]:
     return {"program": program, "text": text, "problem": difference(text, model, inputs)}
 
 
-def _media_file(manifest: Manifest, scratch: Path) -> tuple[list[str], dict[str, list[Path]]]:
-    if (media := manifest.media) is None:
-        return [], {}
-    if media.audio:
-        soundfile.write(
-            path := scratch / "sound.wav",
-            synthetic.sound(7, 3, media.audio.sample_rate),
-            media.audio.sample_rate,
-            "FLOAT",
-        )
-        return ["--audio", str(path)], {"audio": [path]}
-    synthetic.picture(7, 900, 200).save(path := scratch / "picture.png")
-    return ["--image", str(path)], {"images": [path]}
+def _program(manifest: Manifest) -> str:
+    if manifest.is_split:
+        return "bare_loop.py"
+    return "stock_multimodal.py" if manifest.media else "stock_text.py"
+
+
+def _write_sample(medium: Medium, scratch: Path) -> Path:
+    path = scratch / ("sound.wav" if medium.audio else "picture.png")
+    if medium.audio:
+        soundfile.write(path, synthetic.sound(7, 3, medium.audio.sample_rate), medium.audio.sample_rate, "FLOAT")
+    else:
+        synthetic.picture(7, 900, 200).save(path)
+    return path
 
 
 def difference(text: str, model: Model, inputs: Inputs) -> str | None:
     """None if `text` is a reply of the Python runner's, where each near tie may go either way."""
-    prompt, manifest, said = read_prompt(inputs, model.manifest.media), model.manifest, _plain(text)
+    prompt, manifest, said = model.prompter.prompt(inputs), model.manifest, _plain(text)
     steps = min(_STEPS, manifest.limits.stock_context + 1 - len(prompt.input_ids))
 
     def spelt(tokens: list[int]) -> str:
         return _plain(model.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
     def choices(tokens: list[int]) -> list[int]:
-        longer = Prompt(torch.cat([prompt.input_ids, torch.tensor(tokens, dtype=torch.int64)]), prompt.units)
-        logits = model.decoder.prefill(longer, reuse=True)[0]
+        logits = model.decoder.prefill(prompt.followed_by(tokens), reuse=True)[0]
         best = logits.topk(_MOST_TIED)
         return best.indices[best.values >= best.values[0] - _TIE * logits.std()].tolist()
 

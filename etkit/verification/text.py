@@ -11,13 +11,19 @@ import torch
 from etkit.errors import UsageError
 from etkit.progress import stage
 from etkit.runtime.model import Model
-from etkit.text import open_text
+from etkit.spec.fidelity import Distance
+from etkit.text import blocks, open_text
 from etkit.verification.cases import Case
 from etkit.verification.compare import reference_logits, run_bundle
 from etkit.verification.metrics import Errors
 
 WINDOW = 256
 _BLOCK_CHARACTERS = 1 << 14
+
+
+class TextFigures(Distance):
+    perplexity: float
+    reference_perplexity: float
 
 
 @dataclass
@@ -32,13 +38,13 @@ class TextScore:
         self.loss += float(torch.nn.functional.cross_entropy(logits, targets, reduction="sum"))
         self.reference_loss += float(torch.nn.functional.cross_entropy(expected, targets, reduction="sum"))
 
-    def summary(self) -> dict[str, float]:
+    def summary(self) -> TextFigures:
         count = len(self.errors.kl)
-        perplexities = {
+        return {
+            **self.errors.summary(),
             "perplexity": math.exp(self.loss / count),
             "reference_perplexity": math.exp(self.reference_loss / count),
         }
-        return self.errors.summary() | perplexities
 
 
 def windows(path: Path, tokenizer: Any, size: int, max_tokens: int) -> Iterator[tuple[list[int], list[int]]]:
@@ -46,8 +52,9 @@ def windows(path: Path, tokenizer: Any, size: int, max_tokens: int) -> Iterator[
     bos = tokenizer.encode("A")[: -len(tokenizer.encode("A", add_special_tokens=False))]
     waiting: list[int] = []
     with open_text(path) as file:
+        unread = blocks(file, _BLOCK_CHARACTERS)
         while max_tokens > 0:
-            while len(waiting) <= size and (block := file.read(_BLOCK_CHARACTERS) + file.readline(_BLOCK_CHARACTERS)):
+            while len(waiting) <= size and (block := next(unread, None)):
                 waiting += tokenizer.encode(block, add_special_tokens=False)
             window = [*bos, *waiting[: min(size, max_tokens) + (not bos)]]
             start, waiting = max(len(bos), 1), waiting[len(window) - len(bos) :]

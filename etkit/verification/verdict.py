@@ -8,13 +8,31 @@ from typing import Any
 
 import numpy as np
 
-from etkit.bundle.manifest import Manifest
 from etkit.progress import stage
 from etkit.runtime.model import Model
+from etkit.spec.fidelity import Distance, Fidelity
+from etkit.spec.manifest import Manifest
 from etkit.verification.cases import Case
-from etkit.verification.compare import Result, blame, compare, run_bundle
+from etkit.verification.compare import Part, Result, blame, compare, run_bundle
 from etkit.verification.metrics import Errors, Tolerance
-from etkit.verification.text import TextScore
+from etkit.verification.stock import StockRun
+from etkit.verification.text import TextFigures, TextScore
+
+
+class CaseFigures(Distance):
+    name: str
+    encoder_error: float | None
+    fault: Part | None
+    fault_position: int | None
+    first_different_token: int | None
+
+
+class VerdictFigures(Fidelity):
+    passed: bool
+    failures: list[str]
+    cases: list[CaseFigures]
+    text: TextFigures | None
+    stock_runner: StockRun | None
 
 
 @dataclass
@@ -22,7 +40,7 @@ class Verdict:
     manifest: Manifest
     results: list[Result]
     text: TextScore | None = None
-    stock: dict[str, Any] | None = None
+    stock: StockRun | None = None
     errors: Errors = field(init=False)
 
     def __post_init__(self) -> None:
@@ -40,40 +58,45 @@ class Verdict:
 
     def failures(self) -> list[str]:
         found = [f"'{result.name}' {_describe(result)}" for result in self.results if result.fault]
-        if self.text and (position := self.text.errors.first_past(Tolerance.of(self.manifest))) is not None:
-            found.append(
-                f"the text differs too much (KL {np.mean(self.text.errors.kl):.3g}), first at position {position}"
-            )
+        position = self.text.errors.first_past(Tolerance.of(self.manifest)) if self.text else None
+        if self.text and position is not None:
+            kl = np.mean(self.text.errors.kl)
+            found.append(f"the text differs too much (KL {kl:.3g}), first at position {position}")
         if self.stock and self.stock["problem"]:
             found.append(f"the stock runner {self.stock['problem']}")
         return found
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> Fidelity:
         """The figures that a bundle keeps."""
         free = [result.errors.same_top for result in self.results if result.is_free]
-        agreed = sum([*same, False].index(False) for same in free)
-        encoder = max(
-            (result.encoder_error for result in self.results if result.encoder_error is not None), default=None
-        )
-        return self.errors.summary() | {
-            "tokens_agreed": agreed,
+        encoder_errors = [result.encoder_error for result in self.results if result.encoder_error is not None]
+        return {
+            **self.errors.summary(),
+            "tokens_agreed": sum([*same, False].index(False) for same in free),
             "tokens": sum(map(len, free)),
-            "encoder_error": encoder,
+            "encoder_error": max(encoder_errors, default=None),
         }
 
-    def to_dict(self) -> dict[str, Any]:
-        cases = [
-            {
-                "name": result.name,
-                **result.errors.summary(),
-                "encoder_error": result.encoder_error,
-                "fault": result.fault,
-            }
-            | {"fault_position": result.fault_position, "first_different_token": _first_different(result)}
-            for result in self.results
-        ]
-        extra = {"text": self.text and self.text.summary(), "stock_runner": self.stock}
-        return {"passed": self.passed, "failures": self.failures(), **self.summary(), "cases": cases, **extra}
+    def to_dict(self) -> VerdictFigures:
+        return {
+            "passed": self.passed,
+            "failures": self.failures(),
+            **self.summary(),
+            "cases": [_figures(result) for result in self.results],
+            "text": self.text.summary() if self.text else None,
+            "stock_runner": self.stock,
+        }
+
+
+def _figures(result: Result) -> CaseFigures:
+    return {
+        "name": result.name,
+        **result.errors.summary(),
+        "encoder_error": result.encoder_error,
+        "fault": result.fault,
+        "fault_position": result.fault_position,
+        "first_different_token": _first_different(result),
+    }
 
 
 def _first_different(result: Result) -> int | None:

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from etkit.bundle.manifest import Manifest, read_manifest
+from etkit.capture.families import known_loading
 from etkit.checkpoint.parts import find_parts, unwrapped
 from etkit.errors import UsageError, require_type
+from etkit.inputs.messages import Message, as_list
 from etkit.quiet import no_hub_bars, quiet
 from etkit.runtime.model import Model
-from etkit.runtime.prompts import Message, as_list
+from etkit.spec.manifest import Manifest, read_manifest
 from etkit.text import read_text
 from etkit.verification.cases import Case, standard_cases
 from etkit.verification.reference import load_reference, reference_of_loaded
@@ -95,8 +96,14 @@ def _reference(folder: Path, manifest: Manifest, model: Any, base: Any, trust_re
         )
     given_base = base and os.fspath(base)
     base = given_base or (source.base and _whereabouts(folder, source.base, source.base_revision))
-    revision = source.revision if name == source.model else None
-    parts = find_parts(name, revision, base, source.base_revision if base == source.base else None, trust_remote_code)
+    parts = find_parts(
+        name,
+        known_loading,
+        revision=source.revision if name == source.model else None,
+        base=base,
+        base_revision=source.base_revision if base == source.base else None,
+        trust_remote_code=trust_remote_code,
+    )
     if given_base and not parts.adapter:
         raise UsageError(f"`base` has no effect: {parts.named.name} is not an adapter.", "Leave it out.")
     if source.base and parts.base and not base and parts.base.name != source.base:

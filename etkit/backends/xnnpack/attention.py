@@ -1,0 +1,117 @@
+"""Attention. Many tokens take a key-value head at a time, so the scores stay small; one token takes all at once."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from etkit.backends.xnnpack import cache, nodes
+from etkit.backends.xnnpack.cache import SWAP_HEADS
+from etkit.backends.xnnpack.lowering import Lowering
+from etkit.backends.xnnpack.method import Method, Value
+from etkit.graph import dims, ops
+from etkit.graph.dims import Dim
+from etkit.graph.ir import Node
+from etkit.quantize.ranges import HalfAttention
+
+aten: Any = torch.ops.aten
+
+
+@dataclass
+class _Operands:
+    queries: Value  # [B, S, heads, size], still to be multiplied by `scale`
+    scale: float
+    keys: Value  # [B, heads, S, size], or a cache's blocks in use
+    values: Value
+    mask: Value | None
+    softcap: float | None
+
+
+def attend(
+    lowering: Lowering, node: Node, query: Node, keys: Node, values: Node, mask: Node | None, softcap: float | None,
+    is_windowed: bool,
+) -> Value:  # fmt: skip
+    method, length, scale = lowering.method, query.shape[1], 1.0
+    if keys.op is not ops.store:
+        tensors = [lowering.value(source) for source in (query, keys, values)]
+        return _many_tokens(method, _Operands(tensors[0], scale, tensors[1], tensors[2], None, softcap), False)
+    assert mask is not None
+    if query.op == aten.mul.Tensor and isinstance(query.args[1], float):  # one product serves this and float16's scale
+        query, scale = query.args
+    visible = lowering.once(mask, lambda: cache.mask_in_use(lowering, mask, keys))
+    blocks = cache.in_use(lowering, keys), cache.in_use(lowering, values)
+    operands = _Operands(lowering.value(query), scale, *blocks, visible, softcap)
+    half = lowering.quantization.half_attention.get(node)
+    shares = _shares(lowering, blocks[0].shape[0], 1 / half.boost if half else 1.0)
+    method.flush()
+    output = Value(node.shape, node.dtype)
+    if half:
+        lowering.rounded[node] = (output,)
+    if not dims.is_dynamic(length):
+        _one_token(method, operands, half, shares, output)
+        method.flush()
+        return output
+    with method.only_if("gt", length, 1):
+        method.redirect(_many_tokens(method, operands, True), output)
+    with method.only_if("eq", length, 1):
+        method.resize(output)
+        _one_token(method, operands, half, shares, output)
+    return output
+
+
+def _shares(lowering: Lowering, blocks: Dim, share: float) -> Value:
+    """The row that adds up the blocks' results."""
+    row = Value((1, 1, blocks), torch.float32)
+    return lowering.once((blocks, share), lambda: lowering.method.kernel("aten::full.out", row.shape, share, out=row))
+
+
+def _scaled(method: Method, x: Value, factor: float) -> Value:
+    return x if factor == 1 else nodes.binary(method, "Multiply", x, factor)
+
+
+def _weights(method: Method, scores: Value, mask: Value | None, softcap: float | None, factor: float = 1) -> Value:
+    """The softmax of `scores` times `factor`."""
+    if softcap:
+        scores, factor = nodes.unary(method, "Tanh", _scaled(method, scores, factor / softcap)), softcap
+    scores = _scaled(method, scores, factor)
+    return nodes.unary(method, "Softmax", nodes.binary(method, "Add", scores, mask) if mask else scores)
+
+
+def _many_tokens(method: Method, given: _Operands, is_cached: bool) -> Value:
+    kv_heads, results = given.keys.shape[1], []
+    group = given.queries.shape[2] // kv_heads
+    by_head = nodes.permute(method, _scaled(method, given.queries, given.scale), SWAP_HEADS)
+
+    def of_head(source: Value, head: int) -> Value:
+        rows = nodes.convert(method, nodes.narrow(method, source, 1, head, 1), torch.float32)
+        blocks, _, block, size = rows.shape
+        return nodes.reshape(method, rows, (1, 1, blocks * block, size)) if is_cached else rows
+
+    for head in range(kv_heads):
+        rows = nodes.narrow(method, by_head, 1, head * group, group)
+        scores = nodes.matmul(method, rows, of_head(given.keys, head), transpose_right=True)
+        weights = _weights(method, scores, given.mask, given.softcap)
+        results.append(nodes.matmul(method, weights, of_head(given.values, head)))
+    return nodes.permute(method, nodes.concatenate(method, results, 1), SWAP_HEADS)
+
+
+def _one_token(method: Method, given: _Operands, half: HalfAttention | None, shares: Value, output: Value) -> None:
+    """A group's heads are the rows of a product with each block. The softmax and the sum of blocks are in float32."""
+    (blocks, kv_heads, block, size), heads = given.keys.shape, given.queries.shape[2]
+    group, width = heads // kv_heads, heads * given.values.shape[3]
+    dtype, shrink, boost = (torch.float16, half.shrink, half.boost) if half else (torch.float32, 1, 1)
+    assert given.mask is not None
+    queries, result = method.view(given.queries, (1, kv_heads, group, size)), method.view(output, (1, 1, width))
+    mask = method.view(given.mask, (1, 1, blocks * block))
+
+    def product(left: Value, right: Value, transpose_right: bool = False) -> Value:
+        return nodes.matmul(method, left, nodes.convert(method, right, dtype), transpose_right)
+
+    queries = nodes.convert(method, _scaled(method, queries, given.scale / shrink), dtype)
+    scores = nodes.permute(method, product(queries, given.keys, transpose_right=True), (1, 2, 0, 3))
+    scores = nodes.convert(method, nodes.reshape(method, scores, (kv_heads, group, blocks * block)), torch.float32)
+    weights = _weights(method, scores, mask, given.softcap, shrink)
+    weights = nodes.convert(method, _scaled(method, weights, boost), dtype)
+    weights = nodes.permute(method, nodes.reshape(method, weights, (kv_heads, group, blocks, block)), (2, 0, 1, 3))
+    parts = nodes.convert(method, product(weights, given.values), torch.float32)
+    method.redirect(nodes.matmul(method, shares, nodes.reshape(method, parts, (1, blocks, width))), result)

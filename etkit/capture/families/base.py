@@ -1,0 +1,71 @@
+"""The generic family, and the points at which another can differ from it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from etkit.capture.attention import Step
+from etkit.checkpoint.parts import Loading
+from etkit.graph.dims import Size
+from etkit.graph.ir import TensorType
+from etkit.spec.media import Medium
+from etkit.spec.recipe import Recipe
+from etkit.spec.tasks import Task
+
+
+@dataclass
+class Function:
+    """A function of one tensor, to be traced for every value of the sizes in its shape."""
+
+    call: Callable[[Tensor], Tensor]
+    input: TensorType
+    sizes: dict[Size, range] = field(default_factory=dict)
+
+
+@dataclass
+class Encoder:
+    medium: Medium
+    encode: Callable[[Tensor], Tensor]  # one tile or chunk, to its embeddings [1, N, width + extra_channels]
+    preprocessor: Function | None = None  # an app's raw data, to the encoder's input
+
+
+class Family:
+    """A decoder that takes token ids."""
+
+    task: ClassVar[Task] = "text-generation"
+    auto_class: ClassVar[str] = Loading.auto_class
+    takes_embeddings: ClassVar[bool] = False
+    context: ClassVar[int] = 2048  # the default
+    recipe_keys: ClassVar[frozenset[str]] = frozenset()  # those that only some families read
+
+    def __init__(self, model: Any, processor: Any, recipe: Recipe) -> None:
+        self.model, self.processor, self.recipe = model, processor, recipe
+
+    @contextlib.contextmanager
+    def adapted(self) -> Iterator[None]:
+        """Replace, while the model is traced, whatever of it can't be traced as it is."""
+        yield
+
+    def decode(self, step: Step, inputs: Tensor, **kwargs: Any) -> Tensor:
+        """Logits for `inputs`: token ids here, embeddings in a multimodal family."""
+        kwargs.setdefault("position_ids", step.position[None])
+        kwargs["inputs_embeds" if self.takes_embeddings else "input_ids"] = inputs
+        return self.model(cache=step, use_cache=True, **kwargs).logits
+
+
+class Multimodal(Family):
+    """A decoder that takes embeddings, and encoders whose outputs stand in for placeholder tokens."""
+
+    auto_class = "AutoModelForImageTextToText"
+    takes_embeddings = True
+    context = 4096
+    # Channels after an embedding's own. The stock runner passes nothing but embeddings and positions, so these
+    # carry whatever else the decoder has to know of a token. They are zero for text.
+    extra_channels = 0
+
+    def encoders(self, context: int) -> list[Encoder]:
+        """One for each modality. `context` is the number of positions that their embeddings can share."""
+        raise NotImplementedError

@@ -1,0 +1,27 @@
+"""Log-mel features in operators that the stock runtime has."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from etkit.graph.dims import LENGTH
+from etkit.graph.ir import TensorType
+
+SAMPLES = TensorType((LENGTH,), torch.float32)  # of one clip
+
+_FLOOR = 1e-10
+_RANGE = 8.0  # decades below the loudest value that are kept
+
+
+def log_mel(samples: Tensor, window: Tensor, hop: int, filters: Tensor, frames: int) -> Tensor:
+    """Features [frames, mels] of samples [n], as Whisper scales them. `filters` is [frequencies, mels].
+
+    The floor follows the loudest of all frames, so a clip has to be taken whole and not chunk by chunk.
+    """
+    size = len(window)
+    angles = 2 * torch.pi / size * torch.outer(torch.arange(size // 2 + 1), torch.arange(size)).double()
+    fourier = (torch.cat([angles.cos(), angles.sin()]) * window).float()
+    centred = F.pad(samples[None], (size // 2, size // 2), mode="reflect")[0]
+    power = F.linear(centred.unfold(0, size, hop)[:frames], fourier).square()
+    logs = F.linear(power, filters.float().T.repeat(1, 2)).clamp(min=_FLOOR).log() / torch.tensor(10.0).log()
+    return (torch.maximum(logs, logs.max().reshape(1, 1) - _RANGE) + 4) / 4

@@ -1,0 +1,154 @@
+"""The graphs of a bundle's methods, traced from a model through its family."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.activations import NewGELUActivation
+
+from etkit.capture import attention, rope
+from etkit.capture.families.base import Encoder, Family, Function, Multimodal
+from etkit.errors import UnsupportedError, UsageError
+from etkit.graph.dims import LENGTH, Dim
+from etkit.graph.ir import Graph, TensorType
+from etkit.graph.trace import trace
+from etkit.spec.manifest import decoder_method
+from etkit.spec.media import Medium, Modality
+from etkit.spec.tasks import Limits
+
+_NEVER_SAMPLED = -1e4  # finite in float16
+_BESIDE_A_UNIT = 64  # positions that a context has to have beside one tile's or chunk's
+_IDS, _POSITIONS = TensorType((1, LENGTH), torch.int64), TensorType((LENGTH,), torch.int64)
+
+
+@dataclass
+class Methods:
+    decoder: dict[str, Graph]  # `forward`; or `token_embedding` and `text_decoder`
+    encoders: dict[str, Graph]
+    preprocessors: dict[Modality, Graph]
+    limits: Limits
+    media: list[Medium]
+
+    @property
+    def stateful(self) -> Graph:
+        return self.decoder[decoder_method(self.media)]
+
+    @property
+    def graphs(self) -> dict[str, Graph]:
+        return self.decoder | self.encoders
+
+
+def trace_methods(family: Family, tokens: int) -> Methods:
+    """Every method of the bundle. `tokens` is the size of the tokenizer."""
+    context = _context(family)
+    encoders = family.encoders(context) if isinstance(family, Multimodal) else []
+    media = [encoder.medium for encoder in encoders]
+    for medium in media:
+        _require_room(context, medium)
+    length = min(context, max([family.recipe.chunk, *(medium.tokens_per_unit for medium in media)]))
+    decoder = trace_decoder(family, context, length, tokens)
+    methods = Methods({}, {}, {}, _limits(family, decoder, context, length), media)
+    if isinstance(family, Multimodal):
+        methods.decoder["token_embedding"] = _trace_embedding(family, length)
+    methods.decoder[decoder_method(media)] = decoder
+    for encoder in encoders:
+        methods.encoders[encoder.medium.method] = _trace_encoder(family, encoder)
+        if encoder.preprocessor:
+            methods.preprocessors[encoder.medium.modality] = _trace_function(family, encoder.preprocessor)
+    return methods
+
+
+def trace_decoder(family: Family, context: int, length: int, tokens: int = 0, all_positions: bool = False) -> Graph:
+    model, threshold = family.model, rope.threshold(family.model, context)
+
+    def forward(inputs: Tensor, cache_position: Tensor) -> Tensor:
+        step = attention.Step(rope.checked_positions(cache_position, context, threshold), context, length)
+        with step.active(), rope.adapted(model, cache_position, threshold):
+            logits = family.decode(step, inputs, logits_to_keep=0 if all_positions else 1)
+        if step.unattended:
+            raise UnsupportedError("its attention does not go through transformers' AttentionInterface")
+        logits = logits if all_positions else logits[:, -1:]
+        missing = tokens - logits.shape[-1]  # the stock sampler trusts the logits to cover the tokenizer
+        return F.pad(logits, (0, missing), value=_NEVER_SAMPLED) if missing > 0 else logits
+
+    first = _IDS
+    if isinstance(family, Multimodal):
+        first = TensorType((1, LENGTH, model.get_input_embeddings().embedding_dim + family.extra_channels), model.dtype)
+    with _traceable(family):
+        graph = trace(forward, [first, _POSITIONS], {LENGTH: range(1, length + 1)}, model)
+    if not graph.states:
+        raise UnsupportedError(
+            f"Can't export {type(model).__name__}: it keeps nothing in the cache that it is given.",
+            "See docs/adding-a-model.md.",
+        )
+    return graph
+
+
+def _trace_embedding(family: Multimodal, length: int) -> Graph:
+    def embed(input_ids: Tensor) -> Tensor:
+        embeddings = family.model.get_input_embeddings()(input_ids)
+        return F.pad(embeddings, (0, family.extra_channels)) if family.extra_channels else embeddings
+
+    return _trace_function(family, Function(embed, _IDS, {LENGTH: range(1, length + 1)}))
+
+
+def _trace_encoder(family: Family, encoder: Encoder) -> Graph:
+    def encode(unit: Tensor) -> Tensor:
+        return encoder.encode(unit.to(family.model.dtype))
+
+    shape: list[Dim] = list(encoder.medium.unit_shape)
+    axis, sizes = encoder.medium.variable_axis, {}
+    if axis is not None:
+        sizes[LENGTH], shape[axis] = range(1, shape[axis] + 1), LENGTH
+    return _trace_function(family, Function(encode, TensorType(tuple(shape), torch.float32), sizes))
+
+
+def _trace_function(family: Family, function: Function) -> Graph:
+    with _traceable(family):
+        return trace(function.call, [function.input], function.sizes, family.model)
+
+
+@contextlib.contextmanager
+def _traceable(family: Family) -> Iterator[None]:
+    # GPT-2 spells the tanh GELU out. As one operator it takes fewer nodes, and loses nothing to cancellation.
+    gelu = mock.patch.object(NewGELUActivation, "forward", lambda module, x: F.gelu(x, approximate="tanh"))
+    with gelu, attention.replaced(family.model), family.adapted():
+        yield
+
+
+def _context(family: Family) -> int:
+    trained = getattr(family.model.config.get_text_config(), "max_position_embeddings", None)
+    context = family.recipe.context or min(family.context, trained or family.context)
+    if trained and context > trained:
+        raise UsageError(
+            f"A context of {context} is more than this model's {trained} positions.",
+            f"Pass --context {trained} or less.",
+        )
+    return context
+
+
+def _require_room(context: int, medium: Medium) -> None:
+    least = medium.tokens_per_unit + _BESIDE_A_UNIT
+    if context < least:
+        raise UsageError(
+            f"A context of {context} is too small: one {medium.modality} input takes {medium.tokens_per_unit}.",
+            f"Pass --context {least} or more.",
+        )
+
+
+def _limits(family: Family, decoder: Graph, context: int, length: int) -> Limits:
+    threshold = rope.threshold(family.model, context)
+    rings = [state.shape[2] for state in decoder.states if state.kind == "ring"]
+    rewind = length if rings else None  # a ring has that many slots to spare
+    return Limits(
+        context=context,
+        stock_context=threshold or context,
+        max_input_length=length,
+        ring_slots=max(rings, default=None),
+        max_rewind=0 if any(state.kind == "recurrent" for state in decoder.states) else rewind,
+        recompute_after=threshold,
+    )

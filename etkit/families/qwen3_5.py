@@ -1,5 +1,0 @@
-"""Qwen3.5 as published, with a vision tower: its text model is exported."""
-
-from etkit.families.qwen3_5_text import FAMILY
-
-__all__ = ["FAMILY"]

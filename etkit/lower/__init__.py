@@ -1,1 +1,0 @@
-"""Backends: each turns the same graphs into files."""

@@ -1,0 +1,1 @@
+"""Plain data: the recipe, the manifest with its migration, tasks, media and limits."""

@@ -1,0 +1,1 @@
+../etkit/spec/migration.py
