@@ -80,7 +80,7 @@ def test_int4_without_calibration_passes_its_check(name, most, bundle):
 
 
 def test_a_bad_int4_build_is_refused(tmp_path):
-    rules = [{"match": "*_proj", "quantize": "int4", "group": 0}]
+    rules = [{"match": "*", "quantize": "int4", "group": 0}]  # the table too
     with pytest.raises(etkit.CheckError, match="int8"):
         etkit.export("smollm2", output=tmp_path / "b", quantize="int4", calibration="none", rules=rules)
 
@@ -96,7 +96,8 @@ def test_gpt2_passes_verify(quantize, bundle):
 def test_smolvlm_generates_as_transformers(bundle, original):
     model = etkit.load(bundle(SMOLVLM))
     pictures = [synthetic.picture(1, 600, 250), synthetic.picture(2, 200, 300)]
-    inputs = model.prompter.chat([Message("user", "Compare these.", pictures)], size={"longest_edge": 512})
+    model.processor.image_processor.size = {"longest_edge": 512}  # one tile a picture keeps this short
+    inputs = model.prompter.chat([Message("user", "Compare these.", pictures)])
     assert_same_generation(model, original(SMOLVLM), inputs, steps=32, tolerance=2e-3)
 
 
