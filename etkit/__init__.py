@@ -7,12 +7,12 @@ from etkit.errors import BundleError, CheckError, EtkitError, UnsupportedError, 
 
 if TYPE_CHECKING:
     from etkit.exporter import export
-    from etkit.runtime.model import load
+    from etkit.runtime.loading import load
     from etkit.verification.verify import verify
 
 __all__ = ["BundleError", "CheckError", "EtkitError", "UnsupportedError", "UsageError", "export", "load", "verify"]
 
-_HOMES = {"export": "etkit.exporter", "load": "etkit.runtime.model", "verify": "etkit.verification.verify"}
+_HOMES = {"export": "etkit.exporter", "load": "etkit.runtime.loading", "verify": "etkit.verification.verify"}
 
 
 def __getattr__(name: str) -> Any:

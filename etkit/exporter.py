@@ -8,24 +8,20 @@ from typing import Any
 
 import torch
 
-from etkit import backends, progress
+from etkit import backends, jobs
 from etkit.backends.base import Backend
 from etkit.bundle import contents, device
-from etkit.bundle.pieces import NO_PIECES
 from etkit.bundle.readme import write_readme
 from etkit.bundle.staging import staged
 from etkit.capture import families
-from etkit.capture.methods import Methods, trace_methods
-from etkit.checkpoint.diagnosis import checkpoint_blamed_first, refuse_unusable_prompts
-from etkit.checkpoint.model import Checkpoint, from_loaded, open_checkpoint
-from etkit.checkpoint.parts import Parts, find_parts, unwrapped
+from etkit.checkpoint.model import Checkpoint, from_loaded, open_checkpoint, without_path
+from etkit.checkpoint.parts import Parts, find_parts, is_loaded_embedder, unwrapped
 from etkit.checkpoint.source import require_space
 from etkit.errors import EtkitError, UsageError, require_type
-from etkit.inputs.prompts import Prompter
 from etkit.quantize.preparation import Quantization
 from etkit.quiet import no_hub_bars, quiet
 from etkit.spec import recipe as recipes
-from etkit.spec.recipe import FAMILY_KEYS, Recipe
+from etkit.spec.recipe import Recipe
 from etkit.verification.faults import Build, check_export
 from etkit.verification.reference import load_reference, reference_of_loaded
 
@@ -43,6 +39,8 @@ class _Original:
 
     def to_trace(self, dtype: torch.dtype) -> Checkpoint:
         if isinstance(self.source, Parts):
+            if self.source.sentences and self.processor is not None:
+                raise UsageError("`processor` has no effect: an embedder has its own tokenizer.", "Leave it out.")
             return open_checkpoint(self.source, self.processor, dtype)
         return from_loaded(self.source, families.known_loading, self.processor, dtype)
 
@@ -72,7 +70,9 @@ def export(
     require_type("output", output, str | os.PathLike | None, "a folder's path")
     for name, flag in {"check": check, "force": force, "trust_remote_code": trust_remote_code}.items():
         require_type(name, flag, int | None, "True or False")
-    loaded = None if isinstance(model, str | os.PathLike | None) else unwrapped(model)
+    loaded = None if isinstance(model, str | os.PathLike | None) else model
+    if loaded is not None and not is_loaded_embedder(loaded):
+        loaded = unwrapped(loaded)
     chosen = recipes.resolve(recipe, model=model if loaded is None else type(loaded).__name__, **options)
     if chosen.model is None:
         raise UsageError(
@@ -82,12 +82,12 @@ def export(
     target = Path(output or _default_output(recipe if model is None else None, backend)).expanduser()
     try:
         with quiet(), no_hub_bars(), torch.random.fork_rng([]), staged(target, force) as (folder, scratch):
-            original = _Original(_source(chosen, loaded, trust_remote_code), processor)
+            original = _Original(_source(chosen, loaded, trust_remote_code, scratch), processor)
             build = _build(original.to_trace(getattr(torch, chosen.dtype)), backend, folder, scratch)
             manifest = build.manifest
             if check:
                 if chosen.dtype != "float32":
-                    build.float_graphs = _trace(original.to_trace(torch.float32), chosen)[1].graphs
+                    build.float_graphs = jobs.traced(original.to_trace(torch.float32), chosen, False).methods.graphs
                 manifest.fidelity = check_export(folder, build, original.to_compare(manifest.vocab_size), scratch)
             write_readme(folder, manifest)
             contents.seal(folder, manifest)
@@ -101,11 +101,15 @@ def _default_output(recipe: str | Path | None, backend: Backend) -> str:
     return f"{named_after.name.lower().removesuffix('.toml')}-{backend.suffix}"
 
 
-def _source(recipe: Recipe, loaded: Any, trust_remote_code: bool) -> Parts | Any:
+def _source(recipe: Recipe, loaded: Any, trust_remote_code: bool, scratch: Path) -> Parts | Any:
     if loaded is not None:
         for key in ("revision", "base"):
             recipe.set_aside(key, "the model is loaded already")
-        return loaded
+        if not is_loaded_embedder(loaded):
+            return loaded
+        saved = scratch / (Path(without_path(loaded.transformers_model.name_or_path)).name or "embedder")
+        loaded.save(str(saved), create_model_card=False)  # its files say what its modules do
+        return find_parts(str(saved), families.known_loading, trust_remote_code=trust_remote_code)
     parts = find_parts(
         str(recipe.model),
         families.known_loading,
@@ -131,29 +135,16 @@ def _explained(error: OSError, target: Path) -> EtkitError:
     return EtkitError(f"Can't open {error.filename}: {reason}.", "Check that file and its permissions.")
 
 
-def _trace(checkpoint: Checkpoint, recipe: Recipe) -> tuple[families.Family, Methods]:
-    family = families.find(checkpoint.model.config.model_type)(checkpoint.model, checkpoint.processor, recipe)
-    for key in FAMILY_KEYS - family.recipe_keys:
-        recipe.set_aside(key, "this model has no encoder whose input it could set")
-    if not family.takes_embeddings:
-        recipe.set_aside("split", "it gives each encoder a file of its own, and this model has none")
-    with progress.stage("Tracing"), checkpoint_blamed_first(checkpoint):
-        return family, trace_methods(family, len(checkpoint.tokenizer))
-
-
 def _build(checkpoint: Checkpoint, backend: Backend, folder: Path, scratch: Path) -> Build:
     weights = sum(weight.numel() for weight in checkpoint.model.parameters())
     require_space(folder, weights * backend.disk_per_weight() + _DISK_FOR_SMALL_FILES, _MORE_DISK)
-    family, methods = _trace(checkpoint, backend.recipe)
-    prompter = Prompter(checkpoint.processor, methods.media, methods.limits.context)
-    refuse_unusable_prompts(checkpoint, prompter)
-    quantization = Quantization(family, methods, prompter, scratch)
+    job = jobs.traced(checkpoint, backend.recipe, backend.is_for_apps)
+    methods = job.methods
+    quantization = Quantization(backend.recipe, methods, job.examples(), scratch)
     quantization.calibrate()
-    manifest = contents.begin(folder, checkpoint, family, methods, quantization.plan, prompter, backend)
+    manifest = contents.begin(folder, checkpoint, job.family, methods, quantization.plan, job.stops(), backend)
     written = backend.write(folder, methods, quantization.plan, manifest, checkpoint.tokenizer)
     if backend.is_for_apps:
-        manifest.device = device.describe(folder, prompter, methods)
-        if "first" not in manifest.device.prompt["turns"]:
-            progress.notice(NO_PIECES)
+        manifest.device = device.describe(folder, methods, *job.for_apps(folder))
     contents.seal(folder, manifest)
     return Build(manifest, methods.graphs, written)

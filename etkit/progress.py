@@ -34,22 +34,27 @@ def notice(text: str) -> None:
 
 
 @contextmanager
-def stage(title: str, total: float | None = None) -> Iterator[Advance]:
-    """One stage of a job. Yields the function that reports how much more of `total` is done."""
+def stage(title: str, total: float | None = None, every: float = _SECONDS_BETWEEN_LINES) -> Iterator[Advance]:
+    """One stage of a job. Yields the function that reports how much more of `total` is done.
+
+    A pipe gets a line `every` so many seconds.
+    """
     console = _console.get()
     if console is None:
         yield lambda amount: None
         return
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn(), TimeRemainingColumn()
     started = reported = time.monotonic()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False
+    ) as bar:
         task = bar.add_task(title, total=total)
 
         def advance(amount: float) -> None:
             nonlocal reported
             bar.advance(task, amount)
             now, done = time.monotonic(), bar.tasks[0].percentage
-            if not console.is_terminal and 0 < done < 100 and now - reported > _SECONDS_BETWEEN_LINES:
+            if not console.is_terminal and 0 < done < 100 and now - reported > every:
                 reported = now
                 console.print(f"{title}: {done:.0f}%, about {(now - started) * (100 - done) / done:.0f} s left")
 

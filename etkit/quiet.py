@@ -17,8 +17,8 @@ from typing import Any
 DEBUG_VARIABLE = "ETKIT_DEBUG"
 
 _LIBRARIES = (
-    "accelerate", "executorch", "httpx", "huggingface_hub", "mistral_common", "peft", "PIL", "torch", "torchao",
-    "torchaudio", "torchvision", "transformers",
+    "accelerate", "executorch", "httpx", "huggingface_hub", "mistral_common", "peft", "PIL", "sentence_transformers",
+    "torch", "torchao", "torchaudio", "torchvision", "transformers",
 )  # fmt: skip
 _BELOW_EVERY_HANDLER = -1
 _descriptors = threading.RLock()

@@ -9,10 +9,14 @@ import jinja2
 def render(template: Path, **values: Any) -> str:
     """Values are escaped in an HTML template."""
     environment = jinja2.Environment(
-        autoescape=".html" in template.suffixes, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.FileSystemLoader(template.parent),
+        autoescape=".html" in template.suffixes,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
     environment.filters["megabytes"] = megabytes
-    return environment.from_string(template.read_text(encoding="utf-8")).render(**values) + "\n"
+    return environment.get_template(template.name).render(**values) + "\n"
 
 
 def megabytes(size: float) -> str:

@@ -26,6 +26,15 @@ def read_text(path: str | Path, limit: int = -1) -> str:
         return file.read(limit)
 
 
+def read_lines(path: str | Path) -> list[str]:
+    """Every line, so that their numbers hold; but not the blank ones that editors leave at the end."""
+    with open_text(path) as file:
+        lines = [line.removesuffix("\n") for line in file]
+    while lines and not lines[-1].strip():
+        lines.pop()
+    return lines
+
+
 def blocks(file: TextIO, size: int) -> Iterator[str]:
     """About `size` characters at a time, up to the end of a line where that is near."""
     while block := file.read(size) + file.readline(size):

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.quick
 BASICS = ["errors", "shipped", "templating", "text", "progress", "quiet"]
 ORDER = [
     *BASICS, "spec", "inputs", "graph", "checkpoint", "capture", "quantize", "pte", "backends", "bundle", "runtime",
-    "verification", "exporter", "cli",
+    "verification", "jobs", "exporter", "cli",
 ]  # fmt: skip
 # Some need fewer.
 ONLY = {"graph": ["errors"], "runtime": [*BASICS, "spec", "inputs", "pte"]}

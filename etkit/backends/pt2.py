@@ -17,7 +17,7 @@ from etkit.graph.ir import WEIGHT, Condition, Graph, Node, State
 from etkit.progress import stage
 from etkit.quantize.plan import Plan
 from etkit.spec.fidelity import FLOAT_TOLERANCE
-from etkit.spec.manifest import Manifest, decoder_method
+from etkit.spec.manifest import Manifest
 
 
 class Pt2(Backend):
@@ -28,7 +28,7 @@ class Pt2(Backend):
         return getattr(torch, self.recipe.dtype).itemsize
 
     def file_names(self, methods: Methods) -> FileNames:
-        apart = [name for name in methods.graphs if name != decoder_method(methods.media)]
+        apart = [name for name in methods.graphs if name != methods.main_name]
         return FileNames(self._method_files(methods, apart), {})
 
     def bytes_by_scheme(self, plan: Plan) -> dict[str, int]:
@@ -84,7 +84,8 @@ def exported_program(graph: Graph, stateless: bool) -> torch.export.ExportedProg
     shapes = torch.export.ShapesCollection()
     for node, example in zip(graph.inputs, examples, strict=True):
         shapes[example] = dynamic_axes(node)
-    module = (_Decoder if graph.states else _Function)(graph, stateless)
+    decoder = _Decoder if len(graph.inputs) == 2 else _CrossDecoder
+    module = (decoder if graph.states else _Function)(graph, stateless)
     with torch.no_grad():
         program = torch.export.export(module, (*examples, *states), dynamic_shapes=shapes, strict=False)
     for part in program.graph_module.modules():
@@ -133,6 +134,11 @@ class _Decoder(_Replay):
         return self.compute((inputs, cache_position), states)
 
 
+class _CrossDecoder(_Replay):
+    def forward(self, inputs: Tensor, cache_position: Tensor, encoded: Tensor, *states: Tensor) -> Any:
+        return self.compute((inputs, cache_position, encoded), states)
+
+
 class _Function(_Replay):
     def forward(self, inputs: Tensor, *others: Tensor) -> Any:
         return self.compute((inputs, *others), ())
@@ -142,14 +148,20 @@ def _compute(graph: Graph, call: Call, nodes: Sequence[Node]) -> None:
     """`call` has the values of the fixed nodes too."""
     for node in nodes:
         if node.op is ops.cond:
-            call.values[node] = _branched(graph, call, node)
+            call.values[node] = _branched(graph, call, node, *node.args)
+        elif node.op is ops.hold:
+            state, new, is_new = node.args
+            call.values[node] = call.states[state]  # where the branch isn't taken
+            [call.values[node]] = _branched(graph, call, node, is_new, [new], [node])
+            call.states[state] = call.values[node]
         else:
             call.compute(node, call.values.__getitem__)
 
 
-def _branched(graph: Graph, call: Call, cond: Node) -> Sequence[Tensor]:
+def _branched(
+    graph: Graph, call: Call, cond: Node, predicate: Node, if_true: Sequence[Node], if_false: Sequence[Node]
+) -> Sequence[Tensor]:
     """PyTorch's conditional takes each side as a function, and all that they read from outside as operands."""
-    predicate, if_true, if_false = cond.args
     inside = _inside(graph, cond)
     read = [*graph.inputs, *if_true, *if_false, *(source for node in inside for source in node.inputs())]
     operands = list(dict.fromkeys(node for node in read if node not in inside))

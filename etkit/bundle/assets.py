@@ -38,9 +38,10 @@ def save_assets(folder: Path, model: Any, processor: Any) -> str:
         name = type(processor).__name__
     processor.save_pretrained(folder)
     model.config.to_json_file(folder / "config.json")
-    generation = copy.deepcopy(model.generation_config)
-    generation.cache_implementation = None  # the cache is the bundle's own
-    generation.to_json_file(folder / "generation_config.json")
+    if model.can_generate():
+        generation = copy.deepcopy(model.generation_config)
+        generation.cache_implementation = None  # the cache is the bundle's own
+        generation.to_json_file(folder / "generation_config.json")
     for file in folder.glob("*config.json"):
         file.write_text(json.dumps(_scrubbed(json.loads(file.read_bytes())), indent=2) + "\n")
     return name

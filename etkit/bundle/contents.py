@@ -7,11 +7,10 @@ from pydantic import JsonValue
 
 from etkit.backends.base import Backend
 from etkit.bundle import assets
-from etkit.bundle.stops import stops
+from etkit.bundle.stops import Stops
 from etkit.capture.families import Family
 from etkit.capture.methods import Methods
 from etkit.checkpoint.model import Checkpoint
-from etkit.inputs.prompts import Prompter
 from etkit.quantize.plan import Plan
 from etkit.spec.files import Entry
 from etkit.spec.manifest import FILE_NAME, Manifest, Source
@@ -20,12 +19,12 @@ _LIBRARIES = ["etkit", "executorch", "torch", "transformers"]
 
 
 def begin(
-    folder: Path, checkpoint: Checkpoint, family: Family, methods: Methods, plan: Plan, prompter: Prompter,
+    folder: Path, checkpoint: Checkpoint, family: Family, methods: Methods, plan: Plan, stops: Stops,
     backend: Backend,
 ) -> Manifest:  # fmt: skip
     """Save the processor and the configs, and return the manifest as far as it is known before the programs."""
     recipe, config, base = family.recipe, checkpoint.model.config, checkpoint.base
-    stop_tokens, stop_texts = stops(checkpoint.model.generation_config, prompter)
+    stop_tokens, stop_texts = stops
     files = backend.file_names(methods)
     resolved: dict[str, JsonValue] = {
         "model": checkpoint.name,  # no path of this machine is recorded
@@ -57,6 +56,8 @@ def begin(
             medium.model_copy(update={"preprocessor": files.preprocessors.get(medium.modality)})
             for medium in methods.media
         ],
+        speech=methods.speech and methods.speech.model_copy(update={"preprocessor": files.preprocessors.get("audio")}),
+        embedding=methods.embedding,
         weights=backend.bytes_by_scheme(plan),
         refitted=plan.refitted,
     )

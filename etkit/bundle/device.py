@@ -2,23 +2,19 @@
 
 from pathlib import Path
 
-from etkit.bundle.pieces import prompt_pieces
-from etkit.bundle.tokenizer import device_tokenizer
 from etkit.capture.methods import Methods
 from etkit.graph import dims, ops
 from etkit.graph.ir import Graph
-from etkit.inputs.prompts import Prompter
 from etkit.pte.summary import summarize
-from etkit.spec.device import Device
+from etkit.spec.device import Device, PromptPieces, Tokenizer
 
 OLDEST_RUNTIME = "1.5.0"
 
 
-def describe(folder: Path, prompter: Prompter, methods: Methods) -> Device:
+def describe(folder: Path, methods: Methods, tokenizer: Tokenizer, pieces: PromptPieces) -> Device:
     summaries = [summarize(path) for path in sorted(folder.glob("*.pte"))]
     plans = [method for summary in summaries for method in summary.methods.values()]
     cache = sum(plan.cache_bytes for plan in plans)
-    pieces, examples = prompt_pieces(prompter)
     return Device(
         executorch=OLDEST_RUNTIME,
         operators=sorted({name for summary in summaries for name in summary.operators}),
@@ -30,7 +26,7 @@ def describe(folder: Path, prompter: Prompter, methods: Methods) -> Device:
             - cache
             + max(map(_workspace, methods.graphs.values())),
         },
-        tokenizer=device_tokenizer(folder, prompter.tokenizer, examples),
+        tokenizer=tokenizer,
         prompt=pieces,
     )
 

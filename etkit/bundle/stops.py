@@ -7,8 +7,10 @@ from etkit.errors import UsageError
 from etkit.inputs.messages import Message, as_list
 from etkit.inputs.prompts import Prompter
 
+Stops = tuple[dict[int, str], list[str]]
 
-def stops(settings: Any, prompter: Prompter) -> tuple[dict[int, str], list[str]]:
+
+def stops(settings: Any, prompter: Prompter) -> Stops:
     """The tokens and the texts that end a reply: those of the generation settings, and the template's end of turn."""
     tokenizer, ids, texts = prompter.tokenizer, as_list(settings.eos_token_id), as_list(settings.stop_strings)
     ending = _end_of_turn(prompter)

@@ -21,6 +21,7 @@ SAMPLES = [
     "def f(x):\n    return x['a']  # two spaces\n\n\tdone",
     "Name   Count\n\n\n\nfig" + " " * 11 + "3\t\t\tripe",
 ]
+_ADDING_TOKENS = {"BertProcessing", "RobertaProcessing"}
 _UNICODE_FORMS = ("NFC", "NFKC", "NFD", "NFKD")
 # In a process of its own, since the tokenizer aborts on some files.
 _ENCODE = """
@@ -40,13 +41,14 @@ def device_ids(file: Path, texts: list[str]) -> list[list[int]] | None:
     return None if child.returncode else json.loads(child.stdout.splitlines()[-1])
 
 
-def device_tokenizer(folder: Path, tokenizer: Any, prompts: Examples) -> Tokenizer:
+def device_tokenizer(folder: Path, tokenizer: Any, prompts: Examples, size: int = 0) -> Tokenizer:
+    """With `size`, the file gets at least that many tokens."""
     result = Tokenizer(file="tekken.json")
     if not (folder / "tekken.json").is_file():
         if not (folder / "tokenizer.json").is_file():
             return Tokenizer(file=None, notes=["This tokenizer has no tokenizer.json."])
         original = json.loads((folder / "tokenizer.json").read_bytes())
-        repaired, result = _repaired(original)
+        repaired, result = _repaired(original, range(len(tokenizer), size))
         if result.file == REPAIRED_FILE:
             (folder / REPAIRED_FILE).write_text(json.dumps(repaired, ensure_ascii=False), encoding="utf-8")
     # The space that some tokenizers put before a text is part of the prompt's pieces.
@@ -64,7 +66,7 @@ def device_tokenizer(folder: Path, tokenizer: Any, prompts: Examples) -> Tokeniz
     return result
 
 
-def _repaired(original: dict[str, Any]) -> tuple[dict[str, Any], Tokenizer]:
+def _repaired(original: dict[str, Any], fillers: range) -> tuple[dict[str, Any], Tokenizer]:
     fields, result = copy.deepcopy(original), Tokenizer(file="tokenizer.json")
     normalizers = _steps(fields.get("normalizer"), "normalizers")
     splitters = _steps(fields.get("pre_tokenizer"), "pretokenizers")
@@ -85,12 +87,20 @@ def _repaired(original: dict[str, Any]) -> tuple[dict[str, Any], Tokenizer]:
             splitters[index : index + 1] = [split] if step.get("split", True) else []
             result.notes.append("Metaspace, which ExecuTorch lacks, is written as a replacement.")
     templates = [step.get("single", []) for step in _steps(fields.get("post_processor"), "processors")]
-    if any("SpecialToken" in part for template in templates for part in template):
+    kinds = {step["type"] for step in _steps(fields.get("post_processor"), "processors")}
+    if any("SpecialToken" in part for template in templates for part in template) or kinds & _ADDING_TOKENS:
         fields["post_processor"] = None
         result.notes.append("It adds no BOS, whatever `num_bos` is: the prompt's pieces have it.")
     if runs := _added_runs_of_spaces(fields):
         fields["added_tokens"] = [token for token in fields["added_tokens"] if token not in runs]
         result.notes.append("Runs of spaces are plain tokens: ExecuTorch's merges never build an added one.")
+    if fields.get("truncation") or fields.get("padding"):
+        fields["truncation"] = fields["padding"] = None
+        result.notes.append("It neither pads nor cuts a text.")
+    if fillers:
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
+        fields["added_tokens"] += [{"id": token, "content": f"<|{token}|>"} | flags for token in fillers]
+        result.notes.append("It has a token for each of the model's logits, as React Native needs.")
     if result.notes:
         result.file = REPAIRED_FILE
         fields["normalizer"] = {"type": "Sequence", "normalizers": normalizers} if normalizers else None

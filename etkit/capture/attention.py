@@ -20,6 +20,41 @@ _NAME = "etkit"
 _HIDDEN = 1e30  # taken from a score for each position by which a key is out of sight
 _NOT_FOR_ATTENTION = {"position_ids", "cache_position"}  # tensors that merely travel through **kwargs
 _step: ContextVar["Step | None"] = ContextVar("step", default=None)
+_whole: ContextVar["Whole | None"] = ContextVar("whole", default=None)
+
+
+@contextlib.contextmanager
+def _set(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+@dataclass
+class Whole:
+    """A call that takes a whole text and keeps no cache, while it is traced."""
+
+    is_seen: Tensor  # [1, L]: zero for padding
+    max_length: int
+
+    def active(self) -> contextlib.AbstractContextManager[None]:
+        return _set(_whole, self)
+
+    def mask(self, rule: Callable[..., Tensor]) -> Tensor:
+        """Additive mask [1, 1, 1 or L, L], for a rule by which each token sees so far back and so far ahead."""
+        query, key, wanted = _sampled(rule, self.max_length)
+        back, ahead = int(wanted[-1].sum()) - 1, int(wanted[0].sum()) - 1
+        if not torch.equal(wanted, (key >= query - back) & (key <= query + ahead)):
+            raise UnsupportedError("its attention mask is neither full, causal nor a sliding window")
+        margin = self.is_seen - 1
+        positions = torch.arange(self.max_length, dtype=torch.float32)[: self.is_seen.shape[1]]
+        if back < self.max_length - 1:
+            margin = torch.minimum(margin, positions - (positions[:, None] - back))
+        if ahead < self.max_length - 1:
+            margin = torch.minimum(margin, (positions[:, None] + ahead) - positions)
+        return (margin * _HIDDEN)[None, None]
 
 
 @dataclass
@@ -34,6 +69,7 @@ class Step:
     context: int
     max_length: int
     lookahead: Tensor | None = None  # [S]: how many later tokens each token sees, within an image
+    has_cross_attention: bool = False  # which takes no mask, and whose keys are not cached here
     windows: dict[Node, int | None] = field(default_factory=dict)  # of each mask
     unattended: int = 0  # updates that no attention call has followed yet
     recurrent_name: str = ""  # of the state that the running layer has asked for
@@ -41,13 +77,8 @@ class Step:
     _stored: dict[tuple[Node, int], Tensor] = field(default_factory=dict)
     _recalled: dict[str, State] = field(default_factory=dict)
 
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        token = _step.set(self)
-        try:
-            yield
-        finally:
-            _step.reset(token)
+    def active(self) -> contextlib.AbstractContextManager[None]:
+        return _set(_step, self)
 
     def mask(self, window: int | None) -> Tensor:
         """Additive mask [1, 1, S, slots]. It is float arithmetic, which stays inside the delegate."""
@@ -137,6 +168,12 @@ def replaced(model: PreTrainedModel) -> Iterator[None]:
             config._attn_implementation_internal = implementation
 
 
+def _sampled(rule: Callable[..., Tensor], size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Some queries from the first to the last, all keys, and which of them each query sees."""
+    query, key, zero = torch.linspace(0, size - 1, 16).long()[:, None], torch.arange(size), torch.tensor(0)
+    return query, key, rule(zero, zero, query, key).expand(16, size)
+
+
 def _mask(
     mask_function: Callable[..., Tensor],
     attention_mask: Tensor | None = None,
@@ -144,11 +181,11 @@ def _mask(
     **kwargs: Any,
 ) -> Tensor | None:
     """etkit's mask, once the model's own rule has been seen to be the same."""
+    if whole := _whole.get():
+        return whole.mask(mask_function)
     step = _step.get()
     size = step.context if step else 64
-    query, key = torch.linspace(0, size - 1, 16).long()[:, None], torch.arange(size)
-    zero = torch.tensor(0)
-    wanted = mask_function(zero, zero, query, key).expand(16, size)
+    query, key, wanted = _sampled(mask_function, size)
     offered = (key <= query) & (key > query - (local_size or size)) if step else torch.ones_like(wanted)
     if not torch.equal(wanted, offered) or (attention_mask is not None and not attention_mask.all()):
         raise UnsupportedError("its attention mask is neither causal nor a sliding window")
@@ -169,14 +206,17 @@ def _attention(
     if extra := [name for name, arg in kwargs.items() if isinstance(arg, Tensor) and name not in _NOT_FOR_ATTENTION]:
         raise UnsupportedError(f"its attention takes '{extra[0]}', which etkit's doesn't")
     query, is_windowed = query.transpose(1, 2) * (query.shape[-1] ** -0.5 if scaling is None else scaling), False
-    if step := _step.get():
+    step = _step.get()
+    if step and step.has_cross_attention and attention_mask is None:
+        step.unattended = 0
+    elif step:
         mask = None if attention_mask is None else _without_slices(node_of(attention_mask))
         if mask is None or mask not in step.windows:
             raise UnsupportedError("it builds or changes its attention mask by itself")
         slots, is_windowed = mask.shape[-1], step.windows[mask] is not None
         key, value = step.store("keys", key, slots), step.store("values", value, slots)
         step.unattended = 0
-    elif attention_mask is not None:
+    elif attention_mask is not None and not _whole.get():
         raise UnsupportedError("it passes a mask to an encoder's attention")
     shape = (key.shape[0], *query.shape[1:3], value.shape[3])  # one query may serve a batch of keys
     output = emit(ops.attend, query, key, value, attention_mask, softcap, is_windowed, shape=shape, dtype=query.dtype)

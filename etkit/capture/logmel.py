@@ -1,5 +1,7 @@
 """Log-mel features in operators that the stock runtime has."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -25,3 +27,10 @@ def log_mel(samples: Tensor, window: Tensor, hop: int, filters: Tensor, frames: 
     power = F.linear(centred.unfold(0, size, hop)[:frames], fourier).square()
     logs = F.linear(power, filters.float().T.repeat(1, 2)).clamp(min=_FLOOR).log() / torch.tensor(10.0).log()
     return (torch.maximum(logs, logs.max().reshape(1, 1) - _RANGE) + 4) / 4
+
+
+def chunked_log_mel(samples: Tensor, chunks: int, settings: Any) -> Tensor:
+    """Features [chunks, mels, frames] of that many whole chunks. `settings` is a `WhisperFeatureExtractor`."""
+    window, filters = torch.hann_window(settings.n_fft), torch.from_numpy(settings.mel_filters)
+    rows = log_mel(samples, window, settings.hop_length, filters, chunks * settings.nb_max_frames)
+    return rows.reshape(chunks, settings.nb_max_frames, settings.feature_size).transpose(1, 2)

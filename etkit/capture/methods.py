@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from unittest import mock
 
 import torch
@@ -16,26 +16,34 @@ from etkit.errors import UnsupportedError, UsageError
 from etkit.graph.dims import LENGTH, Dim
 from etkit.graph.ir import Graph, TensorType
 from etkit.graph.trace import trace
+from etkit.spec.embedding import Embedding
 from etkit.spec.manifest import decoder_method
 from etkit.spec.media import Medium, Modality
+from etkit.spec.speech import Speech
 from etkit.spec.tasks import Limits
 
 _NEVER_SAMPLED = -1e4  # finite in float16
 _BESIDE_A_UNIT = 64  # positions that a context has to have beside one tile's or chunk's
-_IDS, _POSITIONS = TensorType((1, LENGTH), torch.int64), TensorType((LENGTH,), torch.int64)
+IDS, POSITIONS = TensorType((1, LENGTH), torch.int64), TensorType((LENGTH,), torch.int64)
 
 
 @dataclass
 class Methods:
-    decoder: dict[str, Graph]  # `forward`; or `token_embedding` and `text_decoder`
+    decoder: dict[str, Graph]  # the main method, and those that share its weights; an embedder's too
     encoders: dict[str, Graph]
     preprocessors: dict[Modality, Graph]
     limits: Limits
-    media: list[Medium]
+    media: list[Medium] = field(default_factory=list)
+    speech: Speech | None = None
+    embedding: Embedding | None = None
 
     @property
-    def stateful(self) -> Graph:
-        return self.decoder[decoder_method(self.media)]
+    def main_name(self) -> str:
+        return decoder_method(self.media, self.speech)
+
+    @property
+    def main(self) -> Graph:
+        return self.decoder[self.main_name]
 
     @property
     def graphs(self) -> dict[str, Graph]:
@@ -43,7 +51,7 @@ class Methods:
 
 
 def trace_methods(family: Family, tokens: int) -> Methods:
-    """Every method of the bundle. `tokens` is the size of the tokenizer."""
+    """Every method of a language model. `tokens` is the size of the tokenizer."""
     context = _context(family)
     encoders = family.encoders(context) if isinstance(family, Multimodal) else []
     media = [encoder.medium for encoder in encoders]
@@ -71,15 +79,13 @@ def trace_decoder(family: Family, context: int, length: int, tokens: int = 0, al
             logits = family.decode(step, inputs, logits_to_keep=0 if all_positions else 1)
         if step.unattended:
             raise UnsupportedError("its attention does not go through transformers' AttentionInterface")
-        logits = logits if all_positions else logits[:, -1:]
-        missing = tokens - logits.shape[-1]  # the stock sampler trusts the logits to cover the tokenizer
-        return F.pad(logits, (0, missing), value=_NEVER_SAMPLED) if missing > 0 else logits
+        return covering(logits if all_positions else logits[:, -1:], tokens)
 
-    first = _IDS
+    first = IDS
     if isinstance(family, Multimodal):
         first = TensorType((1, LENGTH, model.get_input_embeddings().embedding_dim + family.extra_channels), model.dtype)
-    with _traceable(family):
-        graph = trace(forward, [first, _POSITIONS], {LENGTH: range(1, length + 1)}, model)
+    with traceable(family):
+        graph = trace(forward, [first, POSITIONS], {LENGTH: range(1, length + 1)}, model)
     if not graph.states:
         raise UnsupportedError(
             f"Can't export {type(model).__name__}: it keeps nothing in the cache that it is given.",
@@ -88,12 +94,18 @@ def trace_decoder(family: Family, context: int, length: int, tokens: int = 0, al
     return graph
 
 
+def covering(logits: Tensor, tokens: int) -> Tensor:
+    """The stock samplers trust the logits to cover the tokenizer."""
+    missing = tokens - logits.shape[-1]
+    return F.pad(logits, (0, missing), value=_NEVER_SAMPLED) if missing > 0 else logits
+
+
 def _trace_embedding(family: Multimodal, length: int) -> Graph:
     def embed(input_ids: Tensor) -> Tensor:
         embeddings = family.model.get_input_embeddings()(input_ids)
         return F.pad(embeddings, (0, family.extra_channels)) if family.extra_channels else embeddings
 
-    return _trace_function(family, Function(embed, _IDS, {LENGTH: range(1, length + 1)}))
+    return _trace_function(family, Function(embed, IDS, {LENGTH: range(1, length + 1)}))
 
 
 def _trace_encoder(family: Family, encoder: Encoder) -> Graph:
@@ -108,12 +120,12 @@ def _trace_encoder(family: Family, encoder: Encoder) -> Graph:
 
 
 def _trace_function(family: Family, function: Function) -> Graph:
-    with _traceable(family):
+    with traceable(family):
         return trace(function.call, [function.input], function.sizes, family.model)
 
 
 @contextlib.contextmanager
-def _traceable(family: Family) -> Iterator[None]:
+def traceable(family: Family) -> Iterator[None]:
     # GPT-2 spells the tanh GELU out. As one operator it takes fewer nodes, and loses nothing to cancellation.
     gelu = mock.patch.object(NewGELUActivation, "forward", lambda module, x: F.gelu(x, approximate="tanh"))
     with gelu, attention.replaced(family.model), family.adapted():

@@ -59,7 +59,8 @@ def _as_saved(name: str) -> str:
 
 
 def _tables(model: Any) -> list[Module]:
-    return [model.get_input_embeddings(), model.get_output_embeddings()]
+    """An embedder has no head."""
+    return [table for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table is not None]
 
 
 def _table_rows(model: Any, config: Any, tensors: Mapping[str, Tensor]) -> int:
@@ -114,7 +115,8 @@ def merge_adapters(model: Any, name: str) -> None:
     for path, module in model.named_modules():
         if module in _tables(model) and not isinstance(module.weight, LazyWeight):
             _refuse_unfilled(module, path, name)
-    _tie_if_equal(model)
+    if len(_tables(model)) == 2:
+        _tie_if_equal(model)
 
 
 def _adapted_layers(module: Module, prefix: str) -> Iterator[tuple[str, Module]]:

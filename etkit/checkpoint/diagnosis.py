@@ -19,6 +19,8 @@ def checkpoint_blamed_first(checkpoint: Checkpoint) -> Iterator[None]:
     except UnsupportedError as refusal:
         if isinstance(refusal.__cause__, UnsupportedError | None):  # the tracer knows its reason
             raise
+        if checkpoint.model.main_input_name != "input_ids":
+            raise
         try:
             with torch.inference_mode():
                 checkpoint.model(input_ids=torch.ones(1, 2, dtype=torch.int64), use_cache=False)

@@ -12,7 +12,9 @@ from transformers import AutoConfig, GenerationConfig
 
 from etkit.checkpoint.matching import is_plain_float, matched, refuse_leftovers
 from etkit.checkpoint.parts import KnownLoading, Loading, Parts, already_quantized, refuse_other_kinds
+from etkit.checkpoint.pooling import Head
 from etkit.checkpoint.processors import given_processor, read_processor
+from etkit.checkpoint.sentences import Sentences
 from etkit.checkpoint.source import Source
 from etkit.checkpoint.weights import attach, file_readers, readers_of
 from etkit.errors import SAVE_AGAIN, EtkitError, UnsupportedError, UsageError, first_line
@@ -28,6 +30,7 @@ class Checkpoint:
     revision: str | None = None
     licence: str | None = None
     base: Source | None = None  # an adapter's
+    sentences: Sentences | None = None  # an embedder's
 
     @property
     def tokenizer(self) -> Any:
@@ -51,9 +54,11 @@ def open_checkpoint(parts: Parts, processor: Any, dtype: torch.dtype) -> Checkpo
 
         adapters.add_adapter(model, parts.adapter)
         adapters.merge_adapters(model, parts.adapter.name)
-    named = parts.named
-    licence = named.licence() or parts.whole.licence()
-    checkpoint = Checkpoint(_ready(model, dtype), processor, named.name, named.revision, licence, parts.base)
+    named, sentences = parts.named, parts.sentences
+    if sentences:
+        model.sentence_head = Head(sentences, dtype)
+    licence = (sentences.root if sentences else named).licence() or parts.whole.licence()
+    checkpoint = Checkpoint(_ready(model, dtype), processor, named.name, named.revision, licence, parts.base, sentences)
     if model.get_input_embeddings().num_embeddings > rows >= len(checkpoint.tokenizer) and not named.has_tokenizer():
         notice(
             f"{named.name} enlarges the table, and has no tokenizer. If tokens were added, save it beside the adapter."
@@ -65,15 +70,15 @@ def from_loaded(model: Any, known: KnownLoading, processor: Any, dtype: torch.dt
     """A checkpoint that reads the weights of a model in memory, and changes nothing of it."""
     if processor is None:
         raise UsageError("A loaded model needs its tokenizer or processor.", "Pass it as `processor=`.")
-    kind = type(model).__name__
-    refuse_other_kinds(model.config.to_dict() | {"architectures": [kind]}, kind)
+    kind, loading = type(model).__name__, known(model.config.model_type) or Loading()
+    refuse_other_kinds(model.config.to_dict() | {"architectures": [kind]}, kind, loading)
     if not model.can_generate():
         raise UnsupportedError(f"A {kind} has no head for generating text.", "Load it with AutoModelForCausalLM.")
     if any(weight.is_meta for weight in model.parameters()):
         raise UsageError("Some of this model's weights are not in memory.", "Pass its folder or name instead.")
     if not all(is_plain_float(weight) for weight in model.parameters() if weight.dim() > 1):
         raise already_quantized(f"This {kind}")
-    name = _without_path(model.name_or_path) or model.config.model_type
+    name = without_path(model.name_or_path) or model.config.model_type
     hollow = {
         id(weight): torch.nn.Parameter(torch.empty_like(weight, device="meta"), False) for weight in model.parameters()
     }
@@ -86,11 +91,10 @@ def from_loaded(model: Any, known: KnownLoading, processor: Any, dtype: torch.dt
     for inner, _ in list(lazy.named_modules()):
         if inner.endswith("_fake_quantizer"):  # of quantization-aware training: etkit does the rounding
             lazy.set_submodule(inner, torch.nn.Identity())
-    loading = known(model.config.model_type) or Loading()
     return Checkpoint(_ready(lazy, dtype), given_processor(processor, loading), name)
 
 
-def _without_path(name: str) -> str:
+def without_path(name: str) -> str:
     path = Path(name)
     return path.name if path.is_dir() or path.is_absolute() else name
 
@@ -108,6 +112,8 @@ def _skeleton(parts: Parts, dtype: torch.dtype) -> Any:
         reason = first_line(error.__cause__ or error)
         remedy = "Install that package." if isinstance(error, ImportError) else "Mend its config.json."
         raise EtkitError(f"transformers can't build {parts.whole.name} from its config: {reason}.", remedy) from error
+    if parts.sentences and getattr(model, "pooler", None):  # BERT's own, which an embedder doesn't use and may lack
+        model.pooler = None
     model.tie_weights()
     return model
 

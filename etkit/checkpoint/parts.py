@@ -1,17 +1,27 @@
 """Which folders make up a checkpoint: a whole model, and perhaps an adapter on it. No weight is read here."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+)
 
+from etkit.checkpoint.sentences import Sentences, read_sentences
 from etkit.checkpoint.source import ADAPTER_FILES, WEIGHT_FILES, Source, is_hub_name, locate
 from etkit.errors import SAVE_AGAIN, EtkitError, UnsupportedError, UsageError
+from etkit.inputs.adapters.base import class_names
+from etkit.spec.tasks import EMBEDDING, GENERATION, SPEECH, Task
 
-_WHAT_EXPORTS = "etkit exports decoder-only models, and multimodal models with such a decoder."
+_WHAT_EXPORTS = (
+    "etkit exports decoder-only models with their encoders, Whisper, and embedders saved by sentence-transformers."
+)
 _GIVE_BASE = "Pass --base with the float model's folder or hub name."
 
 
@@ -21,6 +31,7 @@ class Loading:
 
     auto_class: str = "AutoModelForCausalLM"
     has_encoders: bool = False  # and so a processor around its tokenizer
+    task: Task = GENERATION
 
 
 KnownLoading = Callable[[str | None], Loading | None]  # of a `model_type` that has a family
@@ -32,6 +43,7 @@ class Parts:
     adapter: Source | None
     trust_remote_code: bool
     loading: Loading
+    sentences: Sentences | None = None  # an embedder's
 
     @property
     def named(self) -> Source:
@@ -55,11 +67,34 @@ def find_parts(
 ) -> Parts:
     """Locate a checkpoint. What its config shows to be unsupported is refused before any weight is downloaded."""
     named = locate(name, revision, code=trust_remote_code, weights=False)
+    if not named.is_embedder():
+        return _parts(name, named, known, base, base_revision, trust_remote_code)
+    inner = read_sentences(named).transformer
+    parts = _parts(
+        name, inner, _as_embedder, base, base_revision, trust_remote_code, inner.folder.relative_to(named.folder)
+    )
+    return replace(parts, sentences=read_sentences(named))
+
+
+def _as_embedder(model_type: str | None) -> Loading:
+    """Of an encoder-decoder, an embedder has only the encoder."""
+    has_decoder = model_type in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+    return Loading("AutoModelForTextEncoding" if has_decoder else "AutoModel", task=EMBEDDING)
+
+
+def _parts(
+    name: str, named: Source, known: KnownLoading, base: str | None, base_revision: str | None,
+    trust_remote_code: bool, subfolder: Path = Path(),
+) -> Parts:  # fmt: skip
+    def fetched() -> Source:
+        source = locate(name, named.revision, code=trust_remote_code)
+        return replace(source, folder=source.folder / subfolder)
+
     if named.is_adapter() and not base and not _is_whole(named):
         base, base_revision = _trained_on(named)
     if not (named.is_adapter() and base):
         loading = _loading(named, known, trust_remote_code)
-        named = _with_weights(locate(name, revision, code=trust_remote_code))
+        named = _with_weights(fetched())
         return Parts(named, named if named.is_adapter() else None, trust_remote_code, loading)
     whole = locate(base, base_revision, code=trust_remote_code, weights=False)
     if whole.is_adapter() and whole.folder.resolve() != named.folder.resolve():
@@ -67,7 +102,7 @@ def find_parts(
     if is_quantized(_config(whole)):
         raise UsageError(f"The base of {named.name}, {whole.name}, is already quantized.", _GIVE_BASE)
     loading = _loading(whole, known, trust_remote_code)
-    adapter = _with_weights(locate(name, revision, code=trust_remote_code), whole=False)
+    adapter = _with_weights(fetched(), whole=False)
     whole = _with_weights(locate(base, base_revision, code=trust_remote_code))
     return Parts(whole, adapter, trust_remote_code, loading)
 
@@ -121,13 +156,15 @@ def _config(source: Source) -> dict[str, Any]:
 def _loading(source: Source, known: KnownLoading, trust_remote_code: bool) -> Loading:
     """Refuses a model that etkit can't export."""
     fields = _config(source)
-    refuse_other_kinds(fields, source.name)
     model_type = fields.get("model_type")
-    if loading := known(model_type):
+    loading = known(model_type)
+    refuse_other_kinds(fields, source.name, loading)
+    is_foreign = model_type not in CONFIG_MAPPING_NAMES and "auto_map" in fields
+    if loading and (trust_remote_code or not is_foreign):
         return loading
     if model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         return Loading()
-    if "AutoModelForCausalLM" in fields.get("auto_map", {}):
+    if (loading or Loading()).auto_class in fields.get("auto_map", {}):
         if trust_remote_code:
             return Loading()
         raise UsageError(
@@ -151,10 +188,13 @@ def already_quantized(name: str) -> UnsupportedError:
     return UnsupportedError(f"{name} is already quantized.", "Export its float original: etkit does the quantizing.")
 
 
-def refuse_other_kinds(config: dict[str, Any], name: str) -> None:
+def refuse_other_kinds(config: dict[str, Any], name: str, loading: Loading | None) -> None:
     if is_quantized(config):
         raise already_quantized(name)
-    if config.get("is_encoder_decoder"):
+    task = loading.task if loading else GENERATION
+    if task == EMBEDDING:
+        return
+    if config.get("is_encoder_decoder") and task != SPEECH:
         raise UnsupportedError(f"{name} is an encoder-decoder model.", _WHAT_EXPORTS)
     [saved_as, *_] = config.get("architectures") or ["CausalLM"]
     has_head = any(word in saved_as for word in ("CausalLM", "LMHead", "Generation"))
@@ -164,6 +204,10 @@ def refuse_other_kinds(config: dict[str, Any], name: str) -> None:
         raise UnsupportedError(
             f"{name} is a {saved_as}: an encoder, or a model without a head for generating text.", _WHAT_EXPORTS
         )
+
+
+def is_loaded_embedder(model: Any) -> bool:
+    return "SentenceTransformer" in class_names(model)
 
 
 def unwrapped(model: Any) -> Any:
@@ -178,7 +222,7 @@ def unwrapped(model: Any) -> Any:
         else:
             raise UsageError(
                 f"`model` can't be of type {type(model).__name__}.",
-                "Pass a hub name, a folder, or a transformers or PEFT model.",
+                "Pass a hub name, a folder, or a transformers, PEFT or sentence-transformers model.",
             )
     return model
 

@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+from tokenizers import normalizers
 from transformers import AutoProcessor, AutoTokenizer, PreTrainedTokenizerBase, ProcessorMixin
 
 from etkit.checkpoint.parts import Loading, Parts
@@ -25,6 +26,15 @@ def given_processor(processor: Any, loading: Loading) -> Any:
 
 
 def read_processor(parts: Parts, config: Any) -> Any:
+    processor = _from_folders(parts, config)
+    if parts.sentences and parts.sentences.is_lowercased:
+        backend = processor.backend_tokenizer
+        if not backend.normalizer or backend.normalizer.normalize_str("A") != backend.normalizer.normalize_str("a"):
+            backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
+    return processor
+
+
+def _from_folders(parts: Parts, config: Any) -> Any:
     """What an adapter's folder has takes the place of its base's: all of it, its tokenizer, or only its template."""
 
     def load(loader: Any, source: Source) -> Any:

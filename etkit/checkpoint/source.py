@@ -30,6 +30,7 @@ _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "README.m
 # Of each list, the first pattern that has files. Mistral's `consolidated.safetensors` is in none: it is a copy.
 WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]
 ADAPTER_FILES = ["adapter_model.safetensors", "adapter_model.bin"]
+MODULES_FILE = "modules.json"  # it marks an embedder, and lists the folders of its parts
 # What compiled, data-parallel and checkpointed training put into a tensor's name.
 WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _VOCABULARY_FILES = ["tokenizer.*", "tekken.json", "vocab.*", "*.model"]
@@ -62,6 +63,9 @@ class Source:
 
     def is_adapter(self) -> bool:
         return (self.folder / "adapter_config.json").is_file()
+
+    def is_embedder(self) -> bool:
+        return (self.folder / MODULES_FILE).is_file()
 
     def read_json(self, name: str) -> dict[str, Any]:
         try:
@@ -130,10 +134,15 @@ def _refuse_lfs_pointers(source: Source) -> None:
 
 def _download(model: str, revision: str | None, patterns: list[str], weights: bool) -> Path:
     info = HfApi().model_info(model, revision=revision, files_metadata=True, timeout=30)
-    sizes = {file.rfilename: file.size or 0 for file in info.siblings or [] if "/" not in file.rfilename}
-    wanted = [name for pattern in patterns for name in fnmatch.filter(sizes, pattern)]
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
+    places = _wanted_folders(sizes)
+    wanted = [
+        place + name for place, names in places.items() for glob in patterns for name in fnmatch.filter(names, glob)
+    ]
     folder = Path(snapshot_download(model, revision=revision, allow_patterns=wanted))
-    large = [*_first_match(sizes, WEIGHT_FILES), *_first_match(sizes, ADAPTER_FILES)] if weights else []
+    large = []
+    for place, names in places.items() if weights else ():
+        large += [place + name for name in (*_first_match(names, WEIGHT_FILES), *_first_match(names, ADAPTER_FILES))]
     missing = {name: sizes[name] for name in large if not (folder / name).exists()}
     if missing:
         total = sum(missing.values())
@@ -144,6 +153,16 @@ def _download(model: str, revision: str | None, patterns: list[str], weights: bo
                 hf_hub_download(model, name, revision=folder.name)
                 advance(size)
     return folder
+
+
+def _wanted_folders(files: Collection[str]) -> dict[str, list[str]]:
+    """The top one, and an embedder's numbered ones, each with its files."""
+    places: dict[str, list[str]] = {}
+    for file in files:
+        folder, slash, name = file.rpartition("/")
+        if not folder or (MODULES_FILE in files and re.fullmatch(r"\d+_\w+", folder)):
+            places.setdefault(folder + slash, []).append(name)
+    return places
 
 
 def _cached(model: str, revision: str | None, weights: bool, error: Exception) -> Source:

@@ -1,19 +1,21 @@
 """The commands that check, time and describe a bundle."""
 
 import dataclasses
+import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from etkit.cli.export import Base, TrustRemoteCode
-from etkit.cli.output import describe_fidelity, describe_memory, say, say_json, say_table
+from etkit.cli.output import describe_closeness, describe_fidelity, describe_memory, say, say_json, say_table
 from etkit.cli.run import AsJson, Bundle, Clips, Images
 from etkit.errors import UsageError
 
 if TYPE_CHECKING:
     from etkit.pte.summary import Summary, ValueSummary
+    from etkit.verification.embedding import EmbeddingFigures
     from etkit.verification.verdict import CaseFigures, VerdictFigures
 
 
@@ -31,14 +33,17 @@ def verify(
     steps: Annotated[
         int | None, Option(min=1, help="Tokens to generate for each prompt. [default: 48; 64 for yours]")
     ] = None,
-    text: Annotated[Path | None, Option(help="A text to score: perplexity, KL and top-1 agreement.")] = None,
+    text: Annotated[
+        Path | None,
+        Option(help="A text to score: perplexity, KL and top-1 agreement. For an embedder, lines to compare."),
+    ] = None,
     max_tokens: Annotated[int | None, Option(min=1, help="How much of --text to score. [default: 4096]")] = None,
     report: Annotated[Path | None, Option(help="An HTML file to write.")] = None,
     no_stock: Annotated[bool, Option("--no-stock", help="Don't drive ExecuTorch's own runner.")] = False,
     trust_remote_code: TrustRemoteCode = False,
     as_json: AsJson = False,
 ) -> None:
-    """Compare a bundle with the unmodified transformers model. Exits with 1 if they differ too much."""
+    """Compare a bundle with the unmodified original. Exits with 1 if they differ too much."""
     from etkit import progress
     from etkit.verification import verify as verifying
 
@@ -47,13 +52,24 @@ def verify(
             bundle, model, base=base, prompts=prompt or [], images=image or [], audio=audio or [], steps=steps,
             text=text, max_tokens=max_tokens, report=report, stock=not no_stock, trust_remote_code=trust_remote_code,
         )  # fmt: skip
-    show = say_json if as_json else _say_verdict
-    show(verdict.to_dict())
+    figures: Any = verdict.to_dict()
+    if as_json:
+        say_json(figures)
+    else:
+        say("\n".join(f"Failed: {failure}" for failure in figures["failures"]) or "Passed.")
+        (_say_closeness if verdict.manifest.embedding else _say_verdict)(figures)
     raise typer.Exit(0 if verdict.passed else 1)
 
 
+def _say_closeness(verdict: "EmbeddingFigures") -> None:
+    rows = [
+        (case["name"], case["tokens"], f"{case['error']:.2g}", f"{case['cosine']:.5f}") for case in verdict["cases"]
+    ]
+    say_table([("case", "tokens", "relative error", "cosine"), *rows])
+    say(f"In all: {describe_closeness(verdict)}")
+
+
 def _say_verdict(verdict: "VerdictFigures") -> None:
-    say("\n".join(f"Failed: {failure}" for failure in verdict["failures"]) or "Passed.")
     header = ("case", "positions", "logit error", "KL", "top-1", "first different token")
     say_table([header, *map(_case_row, verdict["cases"])])
     say(f"In all: {describe_fidelity(verdict)}")
@@ -83,11 +99,11 @@ def bench(
 ) -> None:
     """Time a bundle on this machine: medians, with the lowest and highest of the runs."""
     from etkit import progress
-    from etkit.runtime.bench import measure, profile_decode
+    from etkit.runtime import bench as timing
 
     with progress.shown():
-        results = measure(bundle.expanduser(), runs)
-        operators = profile_decode(bundle.expanduser()) if profile else {}
+        results = timing.measure(bundle.expanduser(), runs)
+        operators = timing.profile(bundle.expanduser()) if profile else {}
     if as_json:
         say_json({**results, "profile": operators} if profile else results)
         return
@@ -146,6 +162,6 @@ def _say_summary(name: str, summary: "Summary") -> None:
         outside = "outside the delegate:" if method.kernel_calls else "nothing outside the delegate"
         say(f"    delegate calls: {method.delegate_calls}; {outside}")
         say_table([(count, operator) for operator, count in method.kernel_calls.items()], "      ")
-    say_table(list(summary.constants.items()), "  ")
+    say_table([(name, textwrap.shorten(str(value), 100)) for name, value in summary.constants.items()], "  ")
     say(f"  To link: {', '.join(summary.libraries)}")
     say("\n".join(f"  Problem: {problem}" for problem in summary.problems) or "  No problems found.")

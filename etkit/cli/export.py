@@ -2,11 +2,11 @@
 
 import signal
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
-from etkit.cli.output import describe_fidelity, describe_memory, note, say, say_table
+from etkit.cli.output import describe_closeness, describe_fidelity, describe_memory, note, say, say_table
 from etkit.shipped import shipped_folder
 
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run the checkpoint's own Python code.")]
@@ -25,7 +25,7 @@ def export(
     base: Base = None,
     output: Annotated[Path | None, Option("--output", "-o", help="The bundle's folder. [default: NAME-pte]")] = None,
     quantize: Annotated[Literal["none", "int8", "int4"] | None, Option(help="[default: the recipe's, or int8]")] = None,
-    context: Annotated[int | None, Option(help="Positions in the cache.")] = None,
+    context: Annotated[int | None, Option(help="Positions in the cache; an embedder's longest text.")] = None,
     backend: Annotated[
         Literal["xnnpack", "pt2"] | None, Option(help="Loading a pt2 bundle can run pickled code.")
     ] = None,
@@ -58,7 +58,11 @@ def export(
     manifest = read_manifest(folder)
     size = sum(entry.size for entry in manifest.files.values())
     say(f"Wrote {folder}: {megabytes(size)}, context {manifest.limits.context}")
-    say(f"Against transformers: {describe_fidelity(manifest.fidelity) if manifest.fidelity else 'not checked'}")
+    figures: Any = manifest.fidelity
+    library, describe = (
+        ("sentence-transformers", describe_closeness) if manifest.embedding else ("transformers", describe_fidelity)
+    )
+    say(f"Against {library}: {describe(figures) if figures else 'not checked'}")
     if manifest.refitted:
         layer, reason = next(iter(manifest.refitted.items()))
         say(

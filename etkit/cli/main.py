@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from etkit.cli import examine, export, run
+from etkit.cli import embed, examine, export, run, transcribe
 from etkit.errors import EtkitError, first_line
 from etkit.quiet import DEBUG_VARIABLE, is_debugging, quiet
 
@@ -18,7 +18,8 @@ for command in (
     export.recipes,
     run.generate,
     run.chat,
-    run.transcribe,
+    transcribe.transcribe,
+    embed.embed,
     examine.verify,
     examine.bench,
     examine.inspect,

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
 if TYPE_CHECKING:
-    from etkit.spec.fidelity import Fidelity
+    from etkit.spec.fidelity import Closeness, Fidelity
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -31,7 +31,11 @@ def note(text: str) -> None:
 
 
 def say_json(value: Any) -> None:
-    say(json.dumps(_finite(value), indent=2))
+    say(json_text(value))
+
+
+def json_text(value: Any) -> str:
+    return json.dumps(_finite(value), indent=2)
 
 
 def _finite(value: Any) -> Any:
@@ -55,6 +59,13 @@ def describe_fidelity(figures: "Fidelity") -> str:
         f"{figures['tokens_agreed']} of {figures['tokens']} greedy tokens agree, "
         f"top-1 {figures['top1']:.1%}, KL {figures['kl']:.2g}, "
         f"largest logit error {figures['max_logit_error']:.2g} standard deviations{encoder}"
+    )
+
+
+def describe_closeness(figures: "Closeness") -> str:
+    return (
+        f"relative error {figures['mean_error']:.2g}, and at most {figures['max_error']:.2g}, "
+        f"over {figures['texts']} texts; least cosine {figures['min_cosine']:.4f}"
     )
 
 

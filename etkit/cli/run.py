@@ -1,4 +1,4 @@
-"""The commands that run a bundle."""
+"""The commands that run a language model, and what they share with those of other bundles."""
 
 import dataclasses
 import sys
@@ -11,7 +11,8 @@ from etkit.cli.output import note, say, say_json, write
 from etkit.errors import UsageError
 
 if TYPE_CHECKING:
-    from etkit.runtime.model import Model, Reply
+    from etkit.runtime.replies import Reply
+    from etkit.spec.manifest import Manifest
 
 Bundle = Annotated[Path, Argument(help="A bundle's folder. Loading a pt2 bundle can run pickled code.")]
 Images = Annotated[list[Path] | None, Option("--image", help="A picture. Repeat it for more.")]
@@ -58,7 +59,8 @@ def generate(
         raise UsageError("The prompt is empty.", "Pass --prompt TEXT or --prompt-file FILE.")
     if raw and system:
         raise UsageError("--system needs the chat template, which --raw leaves out.", "Give one of them.")
-    model = _load(bundle)
+    checked_manifest(bundle, "generate")
+    model = load_bundle(bundle)
     from etkit.inputs.messages import Message
 
     prompter = model.prompter
@@ -67,19 +69,7 @@ def generate(
     turns = [*([Message("system", system)] if system else []), Message("user", text, media)]
     inputs = prompter.raw(text, media) if raw else prompter.chat(turns)
     options = _sampling(seed, temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=repetition_penalty)
-    _finish(model.reply(inputs, None if as_json else write, max_new_tokens=max_new_tokens, **options), as_json)
-
-
-def transcribe(
-    bundle: Bundle,
-    file: Annotated[Path, Argument(help="WAV, FLAC, MP3, OGG or M4A.")],
-    language: Annotated[str | None, Option(help="A code such as en. [default: the model detects it]")] = None,
-    max_new_tokens: Annotated[int | None, Option(min=1, help="[default: the rest of the context]")] = None,
-    as_json: AsJson = False,
-) -> None:
-    """Print the words of a recording."""
-    options = {"max_new_tokens": max_new_tokens} if max_new_tokens else {}
-    _finish(_load(bundle).transcribe(file, language, None if as_json else write, **options), as_json)
+    finish_reply(model.reply(inputs, None if as_json else write, max_new_tokens=max_new_tokens, **options), as_json)
 
 
 def chat(
@@ -93,7 +83,8 @@ def chat(
     seed: Seed = None,
 ) -> None:
     """Talk with a bundle. Ctrl-C stops a reply and keeps the conversation."""
-    model = _load(bundle)
+    checked_manifest(bundle, "chat")
+    model = load_bundle(bundle)
     conversation = model.chat(system)
     options = _sampling(seed, temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=repetition_penalty)
     attached: dict[str, list[Any]] = {"images": [], "audio": []}
@@ -130,11 +121,20 @@ def _next_line() -> str | None:
         return ""
 
 
-def _load(bundle: Path) -> "Model":
+def checked_manifest(bundle: Path, verb: str) -> "Manifest":
+    """A wrong folder, or the wrong kind of bundle, is answered before the slow imports."""
     from etkit.spec.manifest import read_manifest
+    from etkit.spec.tasks import verbs_of, wrong_verb
 
-    read_manifest(bundle.expanduser())  # a wrong folder is answered before the slow imports
-    from etkit.runtime.model import load
+    manifest = read_manifest(bundle.expanduser())
+    hears = any(medium.audio for medium in manifest.media)
+    if verb not in verbs_of(manifest.task) and not (hears and verb == "transcribe"):
+        raise wrong_verb(manifest.task, verb)
+    return manifest
+
+
+def load_bundle(bundle: Path) -> Any:
+    from etkit.runtime.loading import load
 
     return load(bundle)
 
@@ -151,11 +151,15 @@ def _sampling(seed: int | None, **given: float | None) -> dict[str, Any]:
 
 def _end_reply(reply: "Reply") -> None:
     say()
+    note_if_cut_short(reply)
+
+
+def note_if_cut_short(reply: "Reply") -> None:
     if reply.finish_reason in _CUT_SHORT:
         note(_CUT_SHORT[reply.finish_reason])
 
 
-def _finish(reply: "Reply", as_json: bool) -> None:
+def finish_reply(reply: "Reply", as_json: bool) -> None:
     if as_json:
         say_json(dataclasses.asdict(reply))
     else:

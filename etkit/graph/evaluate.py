@@ -122,6 +122,9 @@ class Call:
         if node.op is ops.cond:  # only the branch that ran has values
             predicate, if_true, if_false = node.args
             self.values[node] = mapped(resolve, ops.cond(resolve(predicate), if_true, if_false))
+        elif node.op is ops.hold:
+            state, new, is_new = node.args
+            self.values[node] = resolve(ops.hold(state, new, resolve(is_new)))
         elif node.op == aten.embedding.default and node.args[0].fixed and fixed is fold:  # only the rows that it needs
             ids = resolve(node.args[1])
             self.values[node] = fold_rows(node.args[0], ids.flatten()).reshape(*ids.shape, -1)

@@ -27,7 +27,7 @@ class State:
     """A tensor that outlives a call. What a call reads of it follows from the position alone."""
 
     name: str
-    kind: Literal["static", "ring", "recurrent"]
+    kind: Literal["static", "ring", "recurrent", "held"]
     shape: tuple[int, ...]
     dtype: torch.dtype
 

@@ -34,6 +34,11 @@ def keep(state: Tensor, new: Tensor) -> Tensor:
     return new.clone()
 
 
+def hold(state: Tensor, new: Tensor, is_new: Tensor) -> Tensor:
+    """What the latest call with `is_new` computed. `new` lies in that branch, so other calls skip it."""
+    return new if is_new else state
+
+
 def attend(
     query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, softcap: float | None, is_windowed: bool
 ) -> Tensor:
@@ -80,4 +85,4 @@ def turn(x: Tensor, rotation: Rotation, axis: int) -> Tensor:
 
 def written_state(op: object, args: tuple[object, ...]) -> State | None:
     """The state that a call's result replaces, if any."""
-    return args[0] if op in (store, keep) and isinstance(args[0], State) else None
+    return args[0] if op in (store, keep, hold) and isinstance(args[0], State) else None

@@ -92,7 +92,7 @@ def sweep(graph: Graph, sequences: Sequence[Sequence[Inputs]], compute: Compute 
     for run in _runs(graph):
         if run[0].op is ops.store:
             for own, memory in zip(sequences, memories, strict=True):
-                memory[run[0].args[0]] = _empty_cache(run[0].args[0], sum(len(inputs[1]) for inputs in own))
+                memory[run[0].args[0]] = _empty_cache(run[0].args[0], sum(inputs[0].shape[1] for inputs in own))
         groups = [calls] if len(run) == 1 else [[call] for call in calls]
         for group in groups:
             for node in run:

@@ -135,7 +135,11 @@ def _missing_code(summary: Summary) -> list[str]:
 
 def _contract_problems(summary: Summary) -> list[str]:
     methods, constants = summary.methods, summary.constants
+    if methods.keys() & {"encoder", "encode"}:
+        return _speech_problems(summary)
     decoder = methods.get("text_decoder") or methods.get("forward")
+    if decoder and [len(_shape(value)) for value in decoder.inputs] == [2, 2] and "get_max_seq_len" not in constants:
+        return _schema_problems(summary)  # ids and a mask: an embedder
     if decoder is None or len(decoder.inputs) != 2:
         return ["It has no `forward` or `text_decoder` of two inputs, so it is not for the LLM runners."]
     problems = []
@@ -160,6 +164,22 @@ def _contract_problems(summary: Summary) -> list[str]:
     if len(logits) == 2 and logits[0] > 1:
         problems.append("Its logits are [S, V], of which the runner samples the first row.")
     return problems
+
+
+def _speech_problems(summary: Summary) -> list[str]:
+    methods, problems = summary.methods, []
+    for encoder, decoder in {"encoder": "text_decoder", "encode": "decode"}.items():
+        if encoder in methods and (decoder not in methods or len(methods[decoder].inputs) != 3):
+            problems.append(f"It has `{encoder}`, and no `{decoder}` of three inputs.")
+    if "encoder" in methods and "get_eos_ids" not in summary.constants:
+        problems.append("`get_eos_ids` is missing: the speech runner guesses a stop token.")
+    return problems + (_schema_problems(summary) if "encode" in methods else [])
+
+
+def _schema_problems(summary: Summary) -> list[str]:
+    if isinstance(summary.constants.get("get_model_schema"), str):
+        return []
+    return ["`get_model_schema` is missing: React Native takes no dynamic size without it."]
 
 
 def _shape(value: ValueSummary) -> list[int]:

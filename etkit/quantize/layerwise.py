@@ -51,7 +51,7 @@ class _Calls:
 
 class Calibration:
     def __init__(self, graph: Graph, plan: Plan) -> None:
-        """`graph` is an encoder, or the decoder with logits for all positions."""
+        """`graph` is an encoder or an embedder, or the decoder with logits for all positions."""
         self._graph, self._plan, self._users = graph, plan, graph.users()
         self._is_decoder = bool(graph.states)
         self._layers = [node for node in graph.nodes if node.op == aten.linear.default and plan.scheme(node).bits == 4]
@@ -131,7 +131,7 @@ class Calibration:
         if node.op is ops.store:  # all of a sample's keys are in this one call
             for call in calls:
                 call.values[node] = call.values[node.args[1]]
-        elif node.op is ops.attend and self._is_decoder:
+        elif node.op is ops.attend and node.args[1].op is ops.store:
             for call in calls:
                 _attend(node, call)
         elif node.op == aten.linear.default and self._plan.scheme(node) != FLOAT:

@@ -37,10 +37,15 @@ class HalfAttention:
     boost: float  # the weights are multiplied by it: Arm takes those under 0.00006 for zero
 
 
-def half_precision(graph: Graph, scores: Mapping[Node, float]) -> tuple[set[State], dict[Node, HalfAttention]]:
-    """The caches that can be float16, and the attentions that can read them so. `scores` are their usual sizes."""
-    bounds, attentions = _Bounds(), {}
-    stores = [node for node in graph.nodes if node.op is ops.store]
+def half_precision(
+    graph: Graph, scores: Mapping[Node, float], origins: Mapping[Node, Node]
+) -> tuple[set[State], dict[Node, HalfAttention]]:
+    """The caches that can be float16, and the attentions that can read them so.
+
+    `scores` are their usual sizes. `origins` has, for an input of `graph`, the output of another that it is given.
+    """
+    bounds, attentions = _Bounds(origins), {}
+    stores = [node for node in graph.nodes if node.op in (ops.store, ops.hold)]
     caches = {node.args[0] for node in stores if bounds.element(node.args[1]) <= _LIMIT}
     for node in (node for node in graph.nodes if node.op is ops.attend):
         query, keys, values = node.args[:3]
@@ -62,7 +67,8 @@ def _power_of_two(number: float) -> float:
 class _Bounds:
     """Upper bounds, which are infinite where nothing is known."""
 
-    def __init__(self) -> None:
+    def __init__(self, origins: Mapping[Node, Node]) -> None:
+        self._origins = origins
         self.element, self.length = functools.cache(self._element), functools.cache(self._length)
 
     def _element(self, node: Any) -> float:
@@ -72,7 +78,7 @@ class _Bounds:
         if node.fixed:
             return max(float(block.abs().max()) for block in row_blocks(node))
         op, args = node.op, node.args
-        if rms_normalized(node) or op in (aten.layer_norm.default, ops.turn):
+        if node in self._origins or rms_normalized(node) or op in (aten.layer_norm.default, ops.turn):
             return self.length(node)
         if op in _WITHIN_ONE:
             return 1.0
@@ -97,6 +103,8 @@ class _Bounds:
         op, args, width = node.op, node.args, node.shape[-1]
         if dims.is_dynamic(width):
             return math.inf
+        if node in self._origins:
+            return self.length(self._origins[node])
         if node.fixed:
             return max(float(block.float().norm(dim=-1).max()) for block in row_blocks(node))
         if rms_normalized(node):

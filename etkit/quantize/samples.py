@@ -5,9 +5,9 @@ import itertools
 import json
 import math
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ from etkit.text import blocks, open_text
 LENGTH = 512  # positions of one sample, beside one unit of media
 _MEDIA_POSITIONS = 750  # of the built-in samples
 _BLOCK_CHARACTERS = 1600
+_JSON_LINES = (".jsonl", ".ndjson", ".json")
 _FEWEST_POSITIONS = 256
 _CLOCK = dates.stopped_clock(datetime.datetime(2026, 3, 17, 9, 30))  # the file must not depend on the day of export
 _MEDIA_QUESTIONS = [
@@ -40,6 +41,8 @@ _MEDIA_ANSWERS = [
     "No, there doesn't seem to be anyone. It is mostly texture and noise.",
 ]
 
+Sample = TypeVar("Sample")
+
 
 def read_samples(file: str | None, prompter: Prompter, length: int, budget: int) -> list[Inputs]:
     """Samples of at most `length` positions, until they have `budget` together."""
@@ -50,12 +53,17 @@ def read_samples(file: str | None, prompter: Prompter, length: int, budget: int)
             total += part["input_ids"].shape[1]
         if total >= budget:
             break
-    if total < min(_FEWEST_POSITIONS, length):
+    if file:
+        require_enough(file, total, length)
+    return samples
+
+
+def require_enough(file: str, tokens: int, length: int = LENGTH) -> None:
+    if tokens < min(_FEWEST_POSITIONS, length):
         raise UsageError(
-            f"{file} has {total} tokens, too few to calibrate on.",
+            f"{file} has {tokens} tokens, too few to calibrate on.",
             "Give a few thousand words, or leave out --calibration.",
         )
-    return samples
 
 
 def decoder_inputs(inputs: Inputs, prompter: Prompter, graphs: Mapping[str, Graph], length: int) -> Iterator[Tensor]:
@@ -114,21 +122,35 @@ def _built_in_media(prompter: Prompter, medium: Medium) -> Iterator[Inputs]:
 
 
 def _from_file(path: Path, prompter: Prompter) -> Iterator[Inputs]:
+    if path.suffix.lower() in _JSON_LINES:
+        form = 'Write one JSON object a line: {"text": ...}, or {"messages": [{"role": ..., "content": ...}]}.'
+        yield from records_in(path, lambda record, folder: _conversation(record, folder, prompter), form)
+        return
     with open_text(path) as file:
-        if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
-            yield from (prompter.raw(block.strip()) for block in blocks(file, _BLOCK_CHARACTERS) if block.strip())
-            return
+        yield from (prompter.raw(block.strip()) for block in blocks(file, _BLOCK_CHARACTERS) if block.strip())
+
+
+def texts_in(name: str) -> Iterator[str]:
+    """A file's lines, or the `text` of each of its records."""
+    path = Path(name).expanduser()
+    if path.suffix.lower() in _JSON_LINES:
+        yield from records_in(path, lambda record, _: record["text"].strip(), 'Write {"text": ...} on each line.')
+        return
+    with open_text(path) as file:
+        yield from filter(None, map(str.strip, file))
+
+
+def records_in(path: Path, read: Callable[[Any, Path], Sample], form: str) -> Iterator[Sample]:
+    """What `read` makes of each line's JSON and the file's folder. `form` says how to write a line."""
+    with open_text(path) as file:
         for number, line in enumerate(file, 1):
             try:
                 if line.strip():
-                    yield _conversation(json.loads(line), path.parent, prompter)
+                    yield read(json.loads(line), path.parent)
             except UsageError as error:
                 raise UsageError(f"{path}, line {number}: {error}") from error
             except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
-                raise UsageError(
-                    f"{path}, line {number}, is not a sample.",
-                    'Write one JSON object a line: {"text": ...}, or {"messages": [{"role": ..., "content": ...}]}.',
-                ) from error
+                raise UsageError(f"{path}, line {number}, is not a sample.", form) from error
 
 
 def _conversation(record: Any, folder: Path, prompter: Prompter) -> Inputs:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
+from etkit.graph import ops
 from etkit.graph.ir import Graph
 from etkit.quantize.matrices import matrix_key, matrix_of
 from etkit.quantize.streams import stream_nodes
@@ -25,4 +26,6 @@ def sensitive_modules(graph: Graph, surveyed: Mapping[str, Channels]) -> set[str
         channels = surveyed.get(matrix_key(layer))
         if channels and channels.imbalance() > _UNBALANCED:
             sensitive.add(layer)
+    held = {node.when for node in (user.args[1] for user in graph.nodes if user.op is ops.hold)}
+    sensitive.update(layer for layer in layers if layer.when in held)  # they run once, so int4 would gain no speed
     return {layer.module for layer in sensitive}

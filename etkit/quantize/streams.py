@@ -61,7 +61,7 @@ def value_pairs(graph: Graph) -> list[tuple[Node, Node, int]]:
     def keeps_heads(node: Node, size: int) -> bool:
         if node.op == aten.reshape.default:
             return node.shape[-1] % size == 0
-        return node.op is ops.store or (node.op == aten.permute.default and bool(carried(node)))
+        return node.op in (ops.store, ops.hold) or (node.op == aten.permute.default and bool(carried(node)))
 
     for attention in (node for node in graph.nodes if node.op is ops.attend):
         maker, reader, size = attention.args[2], attention, attention.shape[-1]

@@ -45,6 +45,10 @@ class Decoder:
             logits = self._call(stitcher.embed(chunk) if stitcher else prompt.input_ids[None, chunk], keys[chunk])
         return logits
 
+    def forget(self) -> None:
+        """The cache's contents no longer follow from the tokens."""
+        self._keys = []
+
     def step(self, token: int) -> Tensor:
         """Logits [1, V] after one more token."""
         if len(self._keys) == self._limits.recompute_after:  # as transformers does, with the other frequencies

@@ -34,6 +34,27 @@ class Generation:
     first_token_seconds: float = 0.0
     decode_seconds: float = 0.0
 
+    def output(self, kind: Callable[..., Any]) -> Any:
+        """What `generate()` returns: the sequence, or if asked for, an output of this kind."""
+        sequences = torch.cat([self.prompt_ids, torch.tensor([self.token_ids])], dim=1)
+        if not self.config.return_dict_in_generate:
+            return sequences
+        return kind(sequences=sequences, scores=tuple(self.scores) or None, logits=tuple(self.logits) or None)
+
+
+Run = Callable[[Callable[[int], None], bool], None]  # of `on_token` and `reuse`: it fills a Generation
+
+
+def run_with_streamer(result: Generation, run: Run, streamer: Any, reuse: bool) -> None:
+    if streamer is None:
+        run(lambda token: None, reuse)
+        return
+    if not (hasattr(streamer, "put") and hasattr(streamer, "end")):
+        require_type("streamer", streamer, (), "one of transformers' streamers")
+    streamer.put(result.prompt_ids)
+    run(lambda token: streamer.put(torch.tensor([token])), reuse)
+    streamer.end()
+
 
 @dataclass
 class _Ending:
@@ -68,8 +89,8 @@ class Generator(GenerationMixin):
         prefix_allowed_tokens_fn: Any = None,
         tokenizer: Any = None,
         **kwargs: Any,
-    ) -> tuple[Generation, Callable[[Callable[[int], None], bool], None]]:
-        """Check a call. Returns its empty result, and the function of `on_token` and `reuse` that fills it."""
+    ) -> tuple[Generation, Run]:
+        """Check a call. Returns its empty result, and the function that fills it."""
         chosen = chosen_options(kwargs | {"generation_config": generation_config})
         unset = [name not in chosen and getattr(self.generation_config, name) is None for name in _LENGTHS]
         for name, given in {"logits_processor": logits_processor, "stopping_criteria": stopping_criteria}.items():

@@ -1,5 +1,7 @@
 """What an app needs to know, with the stock runners."""
 
+from typing import NotRequired
+
 from pydantic import BaseModel
 from typing_extensions import TypedDict
 
@@ -24,6 +26,9 @@ class PromptPieces(TypedDict):
     special_tokens: list[str]  # those among the pieces
     history_is_rewritten: bool
     dates: dict[str, DateForms]  # by the marker in the pieces that stands for the date
+    # An embedder's, by form: the last tokens, which a cut has to keep; and the first, which are not pooled.
+    closing_tokens: NotRequired[dict[str, int]]
+    unpooled_tokens: NotRequired[dict[str, int]]
 
 
 class Device(BaseModel):

@@ -22,3 +22,14 @@ class Fidelity(Distance):
     encoder_error: float | None
     graph_error: NotRequired[float]  # these two where the export rounds
     file_error: NotRequired[float]
+
+
+class Closeness(TypedDict):
+    """An embedder's: each error is relative to the length of the original's embedding."""
+
+    texts: int
+    max_error: float
+    mean_error: float
+    min_cosine: float
+    graph_error: NotRequired[float]
+    file_error: NotRequired[float]

@@ -10,11 +10,13 @@ from pydantic import BaseModel, JsonValue, PositiveInt, ValidationError
 
 from etkit.errors import BundleError
 from etkit.spec.device import Device
-from etkit.spec.fidelity import Fidelity
+from etkit.spec.embedding import Embedding
+from etkit.spec.fidelity import Closeness, Fidelity
 from etkit.spec.files import Entry, FileName
 from etkit.spec.media import Medium
 from etkit.spec.migration import FORMAT_VERSION, migrated
 from etkit.spec.recipe import BackendName, Recipe
+from etkit.spec.speech import DECODER, Speech
 from etkit.spec.tasks import Limits, Task
 
 FILE_NAME, README = "etkit.json", "README.md"
@@ -44,15 +46,17 @@ class Manifest(BaseModel):
     stop_texts: list[str] = []  # for a template that ends a turn in plain words
     limits: Limits
     media: list[Medium] = []
+    speech: Speech | None = None  # these two by the task
+    embedding: Embedding | None = None
     weights: dict[str, int] = {}  # bytes, by scheme
     refitted: dict[str, str] = {}  # layers that didn't get the scheme asked for
     device: Device | None = None
-    fidelity: Fidelity | None = None
+    fidelity: Fidelity | Closeness | None = None
     files: dict[FileName, Entry] = {}
 
     @property
     def decoder_method(self) -> str:
-        return decoder_method(self.media)
+        return decoder_method(self.media, self.speech)
 
     @property
     def is_split(self) -> bool:
@@ -91,8 +95,10 @@ class Manifest(BaseModel):
         return changes
 
 
-def decoder_method(media: Sequence[Medium]) -> str:
+def decoder_method(media: Sequence[Medium], speech: Speech | None = None) -> str:
     """The stock runners' names: a decoder that takes embeddings has another than one that takes ids."""
+    if speech:
+        return DECODER
     return "text_decoder" if media else "forward"
 
 

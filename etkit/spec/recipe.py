@@ -14,6 +14,7 @@ from etkit.text import read_text
 
 MAX_CONTEXT = 1 << 20
 FAMILY_KEYS = frozenset({"image_size", "clip_seconds"})  # those that only some families read
+LENGTH_KEYS = frozenset({"context", "chunk"})  # those that every language model reads
 BackendName = Literal["xnnpack", "pt2"]
 Quantize = Literal["none", "int8", "int4"]
 

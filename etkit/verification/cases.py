@@ -17,7 +17,7 @@ _TOOL_REQUEST = (
     "Wake me at 6:40 for the ferry."
 )
 _TOOL_CALL = '{"name": "set_alarm", "arguments": {"time": "06:40", "label": "ferry"}}'
-_STORY = (
+STORY = (
     "The lighthouse keeper kept two logs. The first was for the authority, and held the weather, the oil used and the "
     "ships sighted. The second was his own. In it he wrote down what the sea had left on the rocks each morning: a "
     "crate of lemons, half an oar, once a piano stool. When the light was automated in 1974, the first log went to an "
@@ -41,7 +41,7 @@ def standard_cases(prompter: Prompter, manifest: Manifest, steps: int, short: bo
     cases = [
         Case("chat", prompter.chat([Message("user", _QUESTION)]), steps, exact_steps=2),
         Case("tool call", prompter.chat([Message("user", _TOOL_REQUEST)]), 32, _ids(prompter, _TOOL_CALL)),
-        Case("long prompt", long, steps, _ids(prompter, _STORY), exact_steps=steps if limits.recompute_after else 2),
+        Case("long prompt", long, steps, _ids(prompter, STORY), exact_steps=steps if limits.recompute_after else 2),
     ]
     if not short:
         cases.append(Case("one token", {"input_ids": torch.tensor([start[:1]])}, steps))
@@ -64,5 +64,5 @@ def _long_prompt(prompter: Prompter, limits: Limits, start: list[int], steps: in
     ids, number = start[:-1], 0
     while len(ids) < length:
         number += 1
-        ids += _ids(prompter, f"Entry {number}. {_STORY}"[: 60 + 97 * number % 400] + "\n")
+        ids += _ids(prompter, f"Entry {number}. {STORY}"[: 60 + 97 * number % 400] + "\n")
     return {"input_ids": torch.tensor([ids[:length]])}

@@ -74,7 +74,9 @@ class Result:
         return self.run.case.forced is None
 
 
-class _Watched(dict[str, Method]):
+class Watched(dict[str, Method]):
+    """A bundle's methods, whose calls are noted in a run."""
+
     def __init__(self, programs: Mapping[str, Method], run: Run) -> None:
         self._programs, self._run = programs, run
 
@@ -94,7 +96,7 @@ class _Watched(dict[str, Method]):
 
 def run_bundle(model: Model, case: Case) -> Run:
     run, manifest = Run(case, model.prompter.prompt(case.inputs)), model.manifest
-    decoder = Decoder(_Watched(model.programs, run), manifest)
+    decoder = Decoder(Watched(model.programs, run), manifest)
     room = manifest.limits.context + 1 - len(run.prompt.input_ids)
     steps = min(case.steps, room, len(case.forced) if case.forced else room)
     # The original would look for media to put in a generated placeholder's place.
@@ -134,6 +136,15 @@ def compare(run: Run, reference: Any, manifest: Manifest) -> Result:
 
     with decoder.register_forward_pre_hook(note_embeddings, with_kwargs=True):
         expected = reference_logits(reference, run.case.inputs, run.tokens, manifest.limits.recompute_after)
+    result = judged(run, expected, reference, manifest)
+    if manifest.media:
+        result.embeddings = seen[0][0, : result.prompt_tokens]
+        _check_embeddings(result, result.embeddings, manifest)
+    return result
+
+
+def judged(run: Run, expected: Tensor, reference: Any, manifest: Manifest) -> Result:
+    """A run beside the original's logits."""
     if not expected.isfinite().all():
         broken = (name for name, weight in reference.named_parameters() if not weight.isfinite().all())
         raise EtkitError(f"The original model itself is not finite, in {next(broken, 'its logits')}.", DIVERGED)
@@ -146,9 +157,6 @@ def compare(run: Run, reference: Any, manifest: Manifest) -> Result:
     step = result.errors.first_past(Tolerance.of(manifest), _SLACK_OF_ONE_CASE)
     if step is not None:
         blame(result, step)
-    if manifest.media:
-        result.embeddings = seen[0][0, : result.prompt_tokens]
-        _check_embeddings(result, result.embeddings, manifest)
     return result
 
 

@@ -8,7 +8,7 @@ that graph against the written file.
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,19 +16,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etkit.backends.base import Sequences, Written
+from etkit.backends.base import Written
 from etkit.errors import NEEDS_FAMILY, CheckError, Fault
 from etkit.graph import sweep
 from etkit.graph.ir import Graph
 from etkit.inputs.stitching import Method, is_placeholder
 from etkit.progress import stage
 from etkit.runtime.decoder import Decoder
-from etkit.spec.fidelity import FLOAT_TOLERANCE, Fidelity
+from etkit.spec.fidelity import FLOAT_TOLERANCE, Closeness, Fidelity
 from etkit.spec.manifest import Manifest
+from etkit.verification import embedding, speech
 from etkit.verification.cases import standard_cases
-from etkit.verification.compare import Result, Run, StepExchange
+from etkit.verification.compare import Result, Run
 from etkit.verification.metrics import Errors, Tolerance, relative_error
-from etkit.verification.verdict import check
+from etkit.verification.verdict import Verdict, check
 
 _STEPS = 16
 _LESS_ROUNDING = {
@@ -49,28 +50,41 @@ class Build:
     written: Written
 
 
-def check_export(folder: Path, build: Build, reference: Any, scratch: Path) -> Fidelity:
+def check_export(folder: Path, build: Build, reference: Any, scratch: Path) -> Fidelity | Closeness:
     """The figures that the bundle keeps. Raises a CheckError unless it is faithful."""
     manifest = build.manifest
     with _refused(_OUR_FAULT):
-        verdict = check(folder, reference, lambda model: standard_cases(model.prompter, manifest, _STEPS, short=True))
+        verdict, trace_error = _compared(folder, manifest, reference)
     figures, failures = verdict.summary(), verdict.failures()
     if manifest.precision == "float32":
         if failures:
             raise _unfaithful(failures[0], NEEDS_FAMILY)
         return figures
-    runs = [result.run for result in verdict.results]
     with stage("Telling faults from rounding"):
         with _refused(NEEDS_FAMILY):
-            figures["graph_error"] = check_trace(build.float_graphs, manifest, verdict.results)
+            figures["graph_error"] = trace_error(build.float_graphs)
         with _refused(_OUR_FAULT):
             can_overflow = manifest.precision in ("float16", "bfloat16")
-            if math.isfinite(figures["max_logit_error"]) or not can_overflow:  # an overflow agrees with nothing
-                figures["file_error"] = build.written.audit(_exact_exchanges(runs), scratch)
+            if not (can_overflow and math.inf in figures.values()):  # an overflow agrees with nothing
+                figures["file_error"] = build.written.audit(verdict.exact_exchanges(), scratch)
     if failures:
         cause = f"{manifest.precision} loses too much of this model, so no bundle was written: {failures[0]}."
         raise CheckError(cause, _LESS_ROUNDING[manifest.precision])
     return figures
+
+
+def _compared(
+    folder: Path, manifest: Manifest, reference: Any
+) -> tuple[Verdict | embedding.EmbeddingVerdict, Callable[[Mapping[str, Graph]], float]]:
+    """The verdict on the standard cases, and the function that holds float graphs to the original on them."""
+    if manifest.embedding:
+        embedded = embedding.check_embedder(folder, reference)
+        return embedded, lambda graphs: embedding.check_trace(graphs, embedded)
+    if manifest.speech:
+        heard = speech.check_recognizer(folder, reference, [], _STEPS)
+        return heard, lambda graphs: speech.check_trace(graphs, heard)
+    verdict = check(folder, reference, lambda model: standard_cases(model.prompter, manifest, _STEPS, short=True))
+    return verdict, lambda graphs: check_trace(graphs, manifest, verdict.results)
 
 
 @contextlib.contextmanager
@@ -138,13 +152,3 @@ def _check_embeddings(result: Result, calls: Sequence[sweep.Inputs], manifest: M
         error = relative_error(found[rows], expected[rows])
         if not error <= FLOAT_TOLERANCE:
             raise Fault(f"its traced graph differs from the model, in the {part} (relative error {error:.2g})")
-
-
-def _exact_exchanges(runs: Sequence[Run]) -> Mapping[str, Sequences]:
-    """By method, and for each run: the calls of its first steps."""
-    exchanges: dict[str, list[list[StepExchange]]] = {}
-    for run in runs:
-        for name, calls in run.calls.items():
-            if early := [call for call in calls if call.step < run.case.exact_steps]:
-                exchanges.setdefault(name, []).append(early)
-    return exchanges

@@ -18,6 +18,7 @@ from transformers.modeling_utils import load_state_dict
 from etkit.checkpoint.parts import Parts
 from etkit.checkpoint.source import ADAPTER_FILES, WRAPPERS, Source
 from etkit.errors import SAVE_AGAIN, EtkitError, first_line
+from etkit.verification.embedding_reference import load_embedder
 
 aten: Any = torch.ops.aten
 
@@ -56,6 +57,8 @@ class Widened(Tensor):
 
 def load_reference(parts: Parts, vocab_size: int) -> Any:
     """`vocab_size` is the size to which an adapter's owner resized the tables before loading it."""
+    if parts.sentences:
+        return load_embedder(parts)
     try:
         model = _pretrained(parts)
         if parts.adapter:

@@ -5,17 +5,29 @@ from pathlib import Path
 from typing import Any
 
 from etkit.pte.summary import summarize
-from etkit.runtime.model import Model
+from etkit.runtime.loaded import Loaded
 from etkit.templating import render
+from etkit.verification.embedding import EmbeddingVerdict
 from etkit.verification.verdict import Verdict
 
 _MOST_POINTS = 600
 _DECADES = (-8, 1)  # of KL, on the plot's axis
 
 
-def write_report(path: Path, folder: Path, verdict: Verdict) -> None:
-    manifest, tokenizer = verdict.manifest, Model(folder).tokenizer
+def write_report(path: Path, folder: Path, verdict: Verdict | EmbeddingVerdict) -> None:
+    manifest = verdict.manifest
+    parts = {name: entry.size for name, entry in manifest.files.items() if name.endswith(".pt2")}
+    for file in sorted(folder.glob("*.pte")):
+        parts |= {f"{file.name}: {part}": size for part, size in summarize(file).bytes.items()}
+    details = _of_tokens(verdict, Loaded(folder).tokenizer) if isinstance(verdict, Verdict) else {}
+    page = render(
+        Path(__file__).with_name("report.html.jinja"), verdict=verdict, manifest=manifest, parts=parts, **details
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(page, encoding="utf-8")
 
+
+def _of_tokens(verdict: Verdict, tokenizer: Any) -> dict[str, Any]:
     def pieces(ids: list[int], others: list[int]) -> list[tuple[str, bool]]:
         return [(tokenizer.decode([token]), token != other) for token, other in zip(ids, others, strict=True)]
 
@@ -28,21 +40,8 @@ def write_report(path: Path, folder: Path, verdict: Verdict) -> None:
         }
         for r in verdict.results
     ]
-    parts = {name: entry.size for name, entry in manifest.files.items() if name.endswith(".pt2")}
-    for file in sorted(folder.glob("*.pte")):
-        parts |= {f"{file.name}: {part}": size for part, size in summarize(file).bytes.items()}
     series = {"Prompts": verdict.errors.kl} | ({"Text": verdict.text.errors.kl} if verdict.text else {})
-    plots = {name: _plot(values) for name, values in series.items()}
-    page = render(
-        Path(__file__).with_name("report.html.jinja"),
-        verdict=verdict,
-        manifest=manifest,
-        cases=cases,
-        parts=parts,
-        plots=plots,
-    )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(page, encoding="utf-8")
+    return {"cases": cases, "plots": {name: _plot(values) for name, values in series.items()}}
 
 
 def _plot(values: list[float]) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from etkit.spec.manifest import Manifest
 from etkit.spec.media import Medium
 
 _QUESTION = "What is this about? Answer in one sentence."
+_NO_BINDING = "The speech runner has no Python binding. The standard case 'speech runner' makes its calls."
 _STEPS = 12
 _TIE = 0.1  # two logits this close, in standard deviations, may swap when an app resizes or chunks in its own way
 _MOST_TIED = 8
@@ -37,6 +38,8 @@ def check_stock_runner(folder: Path, manifest: Manifest) -> StockRun:
     assert manifest.device is not None
     if manifest.device.tokenizer.file is None:
         return {"program": None, "text": None, "problem": f"can't be used: {manifest.device.tokenizer.notes[0]}"}
+    if manifest.speech:
+        return {"program": None, "text": None, "problem": None, "skipped": _NO_BINDING}
     if ("first_with_media" if manifest.media else "first") not in manifest.device.prompt["turns"]:
         return {"program": None, "text": None, "problem": None, "skipped": NO_PIECES}
     program = _program(manifest)

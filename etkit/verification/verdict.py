@@ -1,19 +1,20 @@
 """What a check found."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from etkit.backends.base import Sequences
 from etkit.progress import stage
 from etkit.runtime.model import Model
 from etkit.spec.fidelity import Distance, Fidelity
 from etkit.spec.manifest import Manifest
 from etkit.verification.cases import Case
-from etkit.verification.compare import Part, Result, blame, compare, run_bundle
+from etkit.verification.compare import Part, Result, StepExchange, blame, compare, run_bundle
 from etkit.verification.metrics import Errors, Tolerance
 from etkit.verification.stock import StockRun
 from etkit.verification.text import TextFigures, TextScore
@@ -76,6 +77,15 @@ class Verdict:
             "tokens": sum(map(len, free)),
             "encoder_error": max(encoder_errors, default=None),
         }
+
+    def exact_exchanges(self) -> Mapping[str, Sequences]:
+        """By method, and for each run: the calls of its first steps."""
+        exchanges: dict[str, list[list[StepExchange]]] = {}
+        for run in (result.run for result in self.results):
+            for name, calls in run.calls.items():
+                if early := [call for call in calls if call.step < run.case.exact_steps]:
+                    exchanges.setdefault(name, []).append(early)
+        return exchanges
 
     def to_dict(self) -> VerdictFigures:
         return {

@@ -1,21 +1,26 @@
 """`etkit verify`."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from etkit.capture.families import known_loading
-from etkit.checkpoint.parts import find_parts, unwrapped
+from etkit.capture.families import find, known_loading
+from etkit.checkpoint.parts import find_parts, is_loaded_embedder, unwrapped
 from etkit.errors import UsageError, require_type
 from etkit.inputs.messages import Message, as_list
 from etkit.quiet import no_hub_bars, quiet
 from etkit.runtime.model import Model
 from etkit.spec.manifest import Manifest, read_manifest
-from etkit.text import read_text
+from etkit.spec.tasks import EMBEDDING, Task, kind_of
+from etkit.text import open_text, read_text
 from etkit.verification.cases import Case, standard_cases
+from etkit.verification.embedding import EmbeddingVerdict, Text, check_embedder
+from etkit.verification.embedding_reference import copy_of_embedder
 from etkit.verification.reference import load_reference, reference_of_loaded
 from etkit.verification.report import write_report
+from etkit.verification.speech import check_recognizer
 from etkit.verification.stock import check_stock_runner
 from etkit.verification.text import score_text
 from etkit.verification.verdict import Verdict, check
@@ -37,7 +42,7 @@ def verify(
     report: str | Path | None = None,
     stock: bool = True,
     trust_remote_code: bool = False,
-) -> Verdict:
+) -> Verdict | EmbeddingVerdict:
     """Compare a bundle with its original: `model` (a name, a folder or a loaded model), or the one that it names.
 
     Your `prompts`, each with all of `images` and `audio`, take the place of the standard cases. `text` is a file
@@ -62,6 +67,11 @@ def verify(
     if report and Path(report).exists() and 'content="etkit"' not in Path(report).read_text(errors="replace")[:400]:
         raise UsageError(f"{report} exists, and is not a report that etkit wrote.", "Choose another name for --report.")
 
+    unused = {"images": images, "audio": audio, "steps": steps} if manifest.embedding else {}
+    unused |= {"prompts": prompts, "images": images, "text": text} if manifest.speech else {}
+    for name in filter(unused.get, unused):
+        raise UsageError(f"`{name}` has no effect: this bundle is {kind_of(manifest.task)}.", "Leave it out.")
+
     def make_cases(loaded: Model) -> list[Case]:
         if not (prompts or images or audio):
             return standard_cases(loaded.prompter, manifest, steps or _STANDARD_STEPS, short=False)
@@ -72,14 +82,40 @@ def verify(
 
     with quiet(), no_hub_bars():
         reference = _reference(folder, manifest, model, base, trust_remote_code)
-        verdict = check(folder, reference, make_cases)
-        if text:
-            verdict.text = score_text(Model(folder), reference, Path(text), max_tokens or _SCORED_TOKENS)
-        if stock and manifest.device:
-            verdict.stock = check_stock_runner(folder, manifest)
+        verdict: Verdict | EmbeddingVerdict
+        if manifest.embedding:
+            verdict = check_embedder(folder, reference, _own_texts(prompts, text, max_tokens or _SCORED_TOKENS))
+            if stock and manifest.device and not manifest.device.tokenizer.file:
+                verdict.problems += manifest.device.tokenizer.notes
+        else:
+            if manifest.speech:
+                verdict = check_recognizer(
+                    folder, reference, audio, steps or (manifest.limits.context if audio else _STANDARD_STEPS)
+                )
+            else:
+                verdict = check(folder, reference, make_cases)
+            if text:
+                verdict.text = score_text(Model(folder), reference, Path(text), max_tokens or _SCORED_TOKENS)
+            if stock and manifest.device:
+                verdict.stock = check_stock_runner(folder, manifest)
         if report:
             write_report(Path(report), folder, verdict)
     return verdict
+
+
+def _own_texts(prompts: Sequence[str], file: str | Path | None, max_tokens: int) -> list[Text]:
+    """An embedder's. A file's lines are taken up to about `max_tokens`, counted in words."""
+    texts = [Text(f"prompt {number}", prompt) for number, prompt in enumerate(prompts, 1)]
+    with open_text(file) if file else contextlib.nullcontext([]) as lines:
+        for number, line in enumerate(lines, 1):
+            if max_tokens <= 0:
+                break
+            if line.strip():
+                texts.append(Text(f"line {number}", line.removesuffix("\n")))
+                max_tokens -= len(line.split())
+    if file and len(texts) == len(prompts):
+        raise UsageError(f"{file} is empty.", "Write one text on each line.")
+    return texts
 
 
 def _reference(folder: Path, manifest: Manifest, model: Any, base: Any, trust_remote_code: bool) -> Any:
@@ -87,7 +123,12 @@ def _reference(folder: Path, manifest: Manifest, model: Any, base: Any, trust_re
     if not isinstance(model, str | os.PathLike | None):
         if base:
             raise UsageError("`base` has no effect: the model is loaded already.", "Leave it out.")
-        return reference_of_loaded(unwrapped(model))
+        if is_loaded_embedder(model):
+            _require_kind(manifest, EMBEDDING)
+            return copy_of_embedder(model)
+        loaded = unwrapped(model)
+        _require_kind(manifest, find(loaded.config.model_type).task)
+        return reference_of_loaded(loaded)
     name = os.fspath(model) if model else _whereabouts(folder, source.model, source.revision)
     if name is None:
         raise UsageError(
@@ -111,7 +152,16 @@ def _reference(folder: Path, manifest: Manifest, model: Any, base: Any, trust_re
             f"This bundle's adapter was merged into a local model named {source.base}.",
             "Say where it is, with --base FOLDER.",
         )
+    _require_kind(manifest, parts.loading.task)
     return load_reference(parts, manifest.vocab_size)
+
+
+def _require_kind(manifest: Manifest, task: Task) -> None:
+    if task != manifest.task:
+        raise UsageError(
+            f"The original is {kind_of(task)}, and the bundle {kind_of(manifest.task)}.",
+            "Pass the model that the bundle was exported from.",
+        )
 
 
 def _whereabouts(bundle: Path, name: str, revision: str | None) -> str | None:

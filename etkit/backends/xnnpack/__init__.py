@@ -43,11 +43,10 @@ class Xnnpack(Backend):
         with stage("Writing", weights) as advance:
             for file in dict.fromkeys(manifest.methods.values()):
                 own = {name: graph for name, graph in graphs.items() if manifest.methods[name] == file}
-                constants = constant_methods(manifest, tokenizer) if manifest.decoder_method in own else {}
+                constants = constant_methods(manifest, own, tokenizer) if manifest.decoder_method in own else {}
                 files.append(write_file(folder / file, own, plan, constants, advance))
-            for medium in manifest.media:
-                if medium.preprocessor:
-                    write_file(folder / medium.preprocessor, {"forward": methods.preprocessors[medium.modality]}, plan)
+            for modality, file in self.file_names(methods).preprocessors.items():
+                write_file(folder / file, {"forward": methods.preprocessors[modality]}, plan)
         return PteFiles(files)
 
 

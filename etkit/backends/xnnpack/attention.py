@@ -34,7 +34,13 @@ def attend(
     method, length, scale = lowering.method, query.shape[1], 1.0
     if keys.op is not ops.store:
         tensors = [lowering.value(source) for source in (query, keys, values)]
-        return _many_tokens(method, _Operands(tensors[0], scale, tensors[1], tensors[2], None, softcap), False)
+        given = _Operands(tensors[0], scale, tensors[1], tensors[2], mask and lowering.value(mask), softcap)
+        if keys.op is not ops.hold:
+            return _many_tokens(method, given, False)
+        result = _over_held(method, given, lowering.quantization.half_attention.get(node))
+        if node in lowering.quantization.half_attention:
+            lowering.rounded[node] = (result,)
+        return result
     assert mask is not None
     if query.op == aten.mul.Tensor and isinstance(query.args[1], float):  # one product serves this and float16's scale
         query, scale = query.args
@@ -93,6 +99,25 @@ def _many_tokens(method: Method, given: _Operands, is_cached: bool) -> Value:
         weights = _weights(method, scores, given.mask, given.softcap)
         results.append(nodes.matmul(method, weights, of_head(given.values, head)))
     return nodes.permute(method, nodes.concatenate(method, results, 1), SWAP_HEADS)
+
+
+def _over_held(method: Method, given: _Operands, half: HalfAttention | None) -> Value:
+    """One token, over keys and values that are all in use. As in a cache, a float16 product adds up one block only."""
+    _, heads, slots, size = given.values.shape
+    assert given.queries.shape[:3] == (1, 1, heads)
+    block = max(count for count in range(1, cache.BLOCK + 1) if slots % count == 0)
+    dtype, shrink, boost = (torch.float16, half.shrink, half.boost) if half else (torch.float32, 1, 1)
+    blocks = slots // block
+    values = nodes.convert(method, method.view(given.values, (heads, blocks, block, size)), dtype)
+    queries = nodes.reshape(method, given.queries, (1, heads, 1, given.keys.shape[3]))
+    queries = nodes.convert(method, _scaled(method, queries, 1 / shrink), dtype)
+    scores = nodes.matmul(method, queries, nodes.convert(method, given.keys, dtype), transpose_right=True)
+    weights = _weights(method, nodes.convert(method, scores, torch.float32), None, given.softcap, shrink)
+    weights = nodes.convert(method, _scaled(method, weights, boost), dtype)
+    parts = nodes.matmul(method, nodes.reshape(method, weights, (heads, blocks, 1, block)), values)
+    parts = nodes.reshape(method, nodes.convert(method, parts, torch.float32), (heads, blocks, size))
+    result = nodes.matmul(method, method.constant(torch.full((1, 1, blocks), 1 / boost)), parts)
+    return nodes.reshape(method, result, (1, 1, heads, size))
 
 
 def _one_token(method: Method, given: _Operands, half: HalfAttention | None, shares: Value, output: Value) -> None:

@@ -61,6 +61,8 @@ class Audit:
     def _compute(self, node: Node, calls: Sequence[Call]) -> None:
         if node.op is ops.store and node.args[0] in self._plan.half_caches:
             self._store(node, calls)
+        elif node.op is ops.hold and node.args[0] in self._plan.half_caches:
+            self._hold(node, calls)
         elif node in self._plan.half_attention:
             self._half_attention(node, calls)
         elif self._plan.scheme(node) == FLOAT:
@@ -87,14 +89,23 @@ class Audit:
     def _store(self, node: Node, calls: Sequence[Call]) -> None:
         [stored], new = self._seen(node, calls), node.args[1]
         stored = [halves.transpose(1, 2) for halves in stored]  # the file has a token's heads together
-        expected = sweep.rows_of(calls, new)
-        half = torch.finfo(torch.float16)
-        rounding = (expected.abs() + half.smallest_normal) * half.eps / 2
-        self._require(f"the cache of {node.module}", _matrix(stored), expected, rounding)
+        self._require_halved(node, _matrix(stored), sweep.rows_of(calls, new))
         for call, halves in zip(calls, stored, strict=True):
             exact, call.values[new] = call.values[new], halves.float()
             sweep.compute(node, [call])
             call.values[new] = exact
+
+    def _hold(self, node: Node, calls: Sequence[Call]) -> None:
+        [held] = self._seen(node, calls)
+        sweep.compute(node, calls)
+        for call, halves in zip(calls, held, strict=True):
+            self._require_halved(node, _matrix([halves]), _matrix([call.values[node]]))
+            call.values[node] = halves.float()
+
+    def _require_halved(self, node: Node, found: Tensor, expected: Tensor) -> None:
+        half = torch.finfo(torch.float16)
+        rounding = (expected.abs() + half.smallest_normal) * half.eps / 2
+        self._require(f"the cache of {node.module}", found, expected, rounding)
 
     def _half_attention(self, node: Node, calls: Sequence[Call]) -> None:
         """For one token it is in float16, whose error follows the size of the scores. For many it is exact."""

@@ -13,18 +13,18 @@ from torch.utils._sympy.functions import FloorDiv
 from etkit.backends.xnnpack import nodes
 from etkit.backends.xnnpack.lowering import START, Lowering
 from etkit.backends.xnnpack.method import Value
-from etkit.graph.dims import LENGTH, Dim
+from etkit.graph.dims import Dim
 from etkit.graph.ir import Node, State
 
 aten: Any = torch.ops.aten
 
-_BLOCK = 128
+BLOCK = 128
 SWAP_HEADS = (0, 2, 1, 3)  # [B, S, heads, size] to [B, heads, S, size], and back
 
 
 def _blocked(state: State) -> tuple[int, int, int, int]:
     _, heads, slots, size = state.shape
-    block = min(_BLOCK, slots)
+    block = min(BLOCK, slots)
     return -(-slots // block), heads, block, size
 
 
@@ -39,7 +39,7 @@ def store(lowering: Lowering, node: Node, state: State, new: Node, position: Nod
     cache = Value((blocks, heads, block, size), rows.dtype, persistent=True)
     flat, unused = method.view(cache, (1, blocks * heads * block, 1, size)), Value((1,), rows.dtype)
     # Attention reads whole blocks. A mask can't hide what isn't a number, so each is cleared when it comes into use.
-    last = blocks_in_use(lowering, state) - 1
+    last = blocks_in_use(lowering, node) - 1
     with method.only_if("le", START, last * block):
         zeros = method.constant(torch.zeros(1, heads * block, 1, size, dtype=rows.dtype))
         method.kernel("llama::update_cache.out", zeros, flat, last * heads * block, out=unused)
@@ -74,19 +74,20 @@ def _places(lowering: Lowering, state: State, slot: Node) -> Value:
     return method.view(places, (1, length * heads))
 
 
-def blocks_in_use(lowering: Lowering, state: State) -> Dim:
+def blocks_in_use(lowering: Lowering, write: Node) -> Dim:
     """How many blocks hold a key once this call's are written."""
+    state, length = write.args[0], write.args[2].shape[0]
     method, (blocks, _, block, _) = lowering.method, _blocked(state)
     symbol = sympy.Symbol(f"blocks_{state.shape[2]}", integer=True, positive=True)
     if symbol not in method.symbols:
-        count = sympy.Min(FloorDiv(START + LENGTH + block - 1, block), blocks)
+        count = sympy.Min(FloorDiv(START + length + block - 1, block), blocks)
         method.symbols[symbol], method.bounds[symbol] = method.scalar(count), blocks
     return symbol if blocks > 1 else 1
 
 
 def in_use(lowering: Lowering, write: Node) -> Value:
     cache = lowering.value(write)
-    return lowering.method.view(cache, (blocks_in_use(lowering, write.args[0]), *cache.shape[1:]))
+    return lowering.method.view(cache, (blocks_in_use(lowering, write), *cache.shape[1:]))
 
 
 def mask_in_use(lowering: Lowering, mask: Node, write: Node) -> Value:
@@ -95,7 +96,7 @@ def mask_in_use(lowering: Lowering, mask: Node, write: Node) -> Value:
     if spare := blocks * block - mask.shape[3]:
         padded = Value((*mask.shape[:3], blocks * block), mask.dtype)
         value = method.kernel("aten::constant_pad_nd.out", value, [0, spare], -1e30, out=padded)
-    slots = blocks_in_use(lowering, write.args[0]) * block
+    slots = blocks_in_use(lowering, write) * block
     return method.kernel(
         "aten::slice_copy.Tensor_out", value, 3, 0, slots, 1, out=Value((*mask.shape[:3], slots), mask.dtype)
     )

@@ -7,6 +7,7 @@ from typing import Any
 import sympy
 
 from etkit.backends.xnnpack.method import Method, Value
+from etkit.graph import ops
 from etkit.graph.evaluate import fold
 from etkit.graph.ir import Condition, Graph, Node, State
 from etkit.pte.file import Writer
@@ -23,6 +24,9 @@ class Lowering:
         self.head = graph.head()
         self.users = graph.users()
         self.values = {node: Value(node.shape, node.dtype) for node in graph.inputs}
+        self._when: tuple[Condition, ...] = ()
+        for node in filter(self._is_rarely_read, graph.inputs):
+            self.values[node].borrowed = True
         self.parts: dict[Node, Sequence[Value]] = {}  # of each call that has several results
         # The steps that round, for a probe: a product's input and output, and what goes into a float16 cache.
         self.rounded: dict[Node, tuple[Value, ...]] = {}
@@ -32,6 +36,11 @@ class Lowering:
             source = self.method.inputs[number]
             self.method.symbols[size] = self.method.scalar_kernel("aten::sym_size.int", source, axis)
 
+    def _is_rarely_read(self, node: Node) -> bool:
+        """Such as an encoder's output: to copy it would cost each token more than a layer does."""
+        held = {user.args[1].when for user in self.graph.nodes if user.op is ops.hold}
+        return bool(self.users[node]) and all(user.when in held for user in self.users[node])
+
     @property
     def outputs(self) -> list[Value]:
         return [self.value(node) for node in self.graph.outputs]
@@ -39,6 +48,9 @@ class Lowering:
     def value(self, node: Node) -> Value:
         if node not in self.values:
             self.values[node] = self.method.constant(fold(node))
+        if self.values[node].borrowed:  # XNNPACK reads a little past a tensor's end
+            copy = Value(node.shape, node.dtype)
+            return self.once((node, self._when), lambda: self.method.copy(self.values[node], copy))
         return self.values[node]
 
     def once(self, key: Any, make: Callable[[], Any]) -> Any:
@@ -54,7 +66,9 @@ class Lowering:
             for condition in conditions:
                 truth = self.method.scalar_kernel("aten::_local_scalar_dense", self.value(condition.predicate))
                 branches.enter_context(self.method.only_if("eq", truth, condition.holds))
+            self._when += tuple(conditions)
             yield
+            self._when = self._when[: len(self._when) - len(conditions)]
 
     def state(self, state: State) -> Value:
         return self.once(state, lambda: Value(state.shape, state.dtype, persistent=True))

@@ -27,7 +27,9 @@ def linear(lowering: Lowering, node: Node, x: Node, weight: Node, bias: Node | N
         return nodes.linear(method, value, plan.matrix(node), _bias([node]))
     readers = [user for user in lowering.users[x] if user.op == node.op and user.when == node.when]
     layers = [layer for layer in readers if _has_fixed_weights(layer) and plan.scheme(layer) != FLOAT]
-    if lowering.is_decoder:
+    if node.when:  # the others may come much later, and their results would have to wait
+        layers = [node]
+    if lowering.is_decoder and not node.when:
         _fused(lowering, x, layers)
     else:
         rows = nodes.quantize_rows(method, value)

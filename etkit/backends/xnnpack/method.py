@@ -32,6 +32,7 @@ class Value:
     offset: int = 0
     constant: int = 0  # its index among the file's constants
     persistent: bool = False  # it keeps its contents between calls
+    borrowed: bool = False  # an input that stays in the caller's memory, where others are copied into the arena
     packed: Json | None = None  # it exists only inside a delegate: how XNNPACK is told of it
 
     @property

@@ -31,6 +31,7 @@ _RULES: dict[Any, Rule] = {
     ops.store: cache.store,
     ops.recall: states.recall,
     ops.keep: states.keep,
+    ops.hold: states.hold,
     ops.pick: lambda lowering, node, call, index: lowering.parts[call][index],
 }
 # Rules for calls with several results.

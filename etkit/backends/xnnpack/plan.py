@@ -119,7 +119,7 @@ def _lifetimes(method: Method, steps: Sequence[_LiveStep], results: Sequence[Val
     lifetimes: dict[Value, memory.Lifetime] = {}
     moments = [method.inputs, *([*live.inputs, *live.outputs] for live in steps), results]
     for moment, values in enumerate(moments):
-        for root in (value.root for value in values if not value.root.constant):
+        for root in (value.root for value in values if not (value.root.constant or value.root.borrowed)):
             if root not in lifetimes:
                 size = dims.elements(root.shape, method.bounds) * root.dtype.itemsize
                 lifetimes[root] = memory.Lifetime(size, 0 if root.persistent else moment, moment)
@@ -171,6 +171,8 @@ class _ValueTable:
         }
         if value.root.constant:
             return tensor | {"data_buffer_idx": value.root.constant}
+        if value.borrowed:
+            return tensor
         high, low = divmod(self._offsets[value.root] + value.offset, 2**32)
         arena = 2 if value.root.persistent else 1
         return tensor | {"allocation_info": {"memory_id": arena, "memory_offset_low": low, "memory_offset_high": high}}

@@ -1,5 +1,8 @@
-"""Recurrent states: tensors of the arena that are written in place."""
+"""Recurrent and held states: tensors of the arena that are written in place."""
 
+import torch
+
+from etkit.backends.xnnpack import nodes
 from etkit.backends.xnnpack.lowering import Lowering
 from etkit.backends.xnnpack.method import Value
 from etkit.graph.ir import Node, State
@@ -14,3 +17,16 @@ def recall(lowering: Lowering, node: Node, state: State, position: Node) -> Valu
 
 def keep(lowering: Lowering, node: Node, state: State, new: Node) -> Value:
     return lowering.method.copy(lowering.value(new), lowering.state(state))
+
+
+def hold(lowering: Lowering, node: Node, state: State, new: Node, is_new: Node) -> Value:
+    method = lowering.method
+    dtype = torch.float16 if state in lowering.quantization.half_caches else state.dtype
+    held = Value(state.shape, dtype, persistent=True)
+    with lowering.only_when(new.when):
+        if dtype == state.dtype:
+            method.copy(lowering.value(new), held)
+        else:
+            method.redirect(nodes.convert(method, lowering.value(new), dtype), held)
+            lowering.rounded[node] = (held,)
+    return held

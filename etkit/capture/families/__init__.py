@@ -19,4 +19,4 @@ def find(model_type: str | None) -> type[Family]:
 
 def known_loading(model_type: str | None) -> Loading | None:
     family = find(model_type)
-    return None if family is Family else Loading(family.auto_class, family.takes_embeddings)
+    return None if family is Family else Loading(family.auto_class, family.has_encoders, family.task)

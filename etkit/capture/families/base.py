@@ -12,8 +12,9 @@ from etkit.checkpoint.parts import Loading
 from etkit.graph.dims import Size
 from etkit.graph.ir import TensorType
 from etkit.spec.media import Medium
-from etkit.spec.recipe import Recipe
-from etkit.spec.tasks import Task
+from etkit.spec.recipe import LENGTH_KEYS, Recipe
+from etkit.spec.speech import Speech
+from etkit.spec.tasks import GENERATION, SPEECH, Task
 
 
 @dataclass
@@ -35,11 +36,13 @@ class Encoder:
 class Family:
     """A decoder that takes token ids."""
 
-    task: ClassVar[Task] = "text-generation"
+    task: ClassVar[Task] = GENERATION
     auto_class: ClassVar[str] = Loading.auto_class
+    has_encoders: ClassVar[bool] = False
     takes_embeddings: ClassVar[bool] = False
     context: ClassVar[int] = 2048  # the default
     recipe_keys: ClassVar[frozenset[str]] = frozenset()  # those that only some families read
+    length_keys: ClassVar[frozenset[str]] = LENGTH_KEYS
 
     def __init__(self, model: Any, processor: Any, recipe: Recipe) -> None:
         self.model, self.processor, self.recipe = model, processor, recipe
@@ -60,7 +63,7 @@ class Multimodal(Family):
     """A decoder that takes embeddings, and encoders whose outputs stand in for placeholder tokens."""
 
     auto_class = "AutoModelForImageTextToText"
-    takes_embeddings = True
+    has_encoders = takes_embeddings = True
     context = 4096
     # Channels after an embedding's own. The stock runner passes nothing but embeddings and positions, so these
     # carry whatever else the decoder has to know of a token. They are zero for text.
@@ -68,4 +71,26 @@ class Multimodal(Family):
 
     def encoders(self, context: int) -> list[Encoder]:
         """One for each modality. `context` is the number of positions that their embeddings can share."""
+        raise NotImplementedError
+
+
+class Recognizer(Family):
+    """An encoder of one window of sound, and a decoder that attends to its output, which it gets as `encoded`."""
+
+    task = SPEECH
+    auto_class = "AutoModelForSpeechSeq2Seq"
+    has_encoders = True
+    length_keys = frozenset()
+
+    def speech(self) -> Speech:
+        raise NotImplementedError
+
+    def features(self, samples: Tensor) -> Tensor:
+        """The encoder's input, of up to one window of samples."""
+        raise NotImplementedError
+
+    def encode(self, features: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def trained_context(self) -> int:
         raise NotImplementedError

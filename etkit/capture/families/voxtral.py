@@ -1,11 +1,10 @@
 """Voxtral: Whisper's encoder, 30 s at a time, in front of a Llama decoder."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from etkit.capture.families.base import Encoder, Function, Multimodal
-from etkit.capture.logmel import SAMPLES, log_mel
+from etkit.capture.logmel import SAMPLES, chunked_log_mel
 from etkit.graph.dims import LENGTH
 from etkit.spec.media import Audio, Medium
 
@@ -38,9 +37,7 @@ class Voxtral(Multimodal):
         settings = self.processor.feature_extractor
         chunks = (samples.shape[0] + settings.n_samples - 1) // settings.n_samples
         padded = F.pad(samples, (0, chunks * settings.n_samples - samples.shape[0]))
-        window, filters = torch.hann_window(settings.n_fft), torch.from_numpy(settings.mel_filters)
-        rows = log_mel(padded, window, settings.hop_length, filters, chunks * settings.nb_max_frames)
-        return rows.reshape(chunks, settings.nb_max_frames, settings.feature_size).transpose(1, 2)
+        return chunked_log_mel(padded, chunks, settings)
 
 
 FAMILY = Voxtral

@@ -1,0 +1,1 @@
+"""The inputs on which each kind of model is surveyed and calibrated."""
