@@ -1,4 +1,4 @@
-"""Run the calibration samples through a graph a node at a time, quantizing each int4 layer on the way.
+"""Run the calibration samples through a graph a node at a time, quantizing each chosen layer on the way.
 
 Every layer is so calibrated on what the quantized layers before it really give, and only one layer's weights are
 in memory. The original can run alongside. Each layer is then first corrected toward the original's output, which
@@ -50,18 +50,18 @@ class _Calls:
 
 
 class Calibration:
-    def __init__(self, graph: Graph, plan: Plan) -> None:
-        """`graph` is an encoder or an embedder, or the decoder with logits for all positions."""
+    def __init__(self, graph: Graph, plan: Plan, bits: int = 4) -> None:
+        """`graph` is an encoder, an embedder, or a decoder with logits for all positions. Layers of up to `bits` count."""
         self._graph, self._plan, self._users = graph, plan, graph.users()
         self._is_decoder = bool(graph.states)
-        self._layers = [node for node in graph.nodes if node.op == aten.linear.default and plan.scheme(node).bits == 4]
+        self._layers = [node for node in graph.nodes if node.op == aten.linear.default and plan.scheme(node).bits <= bits]
         self._matrices: dict[Node, Tensor] = {}  # float weights that were read for calibrating, until they are run
         self._rounded: dict[tuple[Node, tuple[Condition, ...], bool], Rows] = {}  # inputs that several layers read
         self.weights = sum(map(matrix_size, self._layers))
 
     @torch.inference_mode()
     def run(self, samples: Sequence[sweep.Inputs], with_original: bool, advance: Advance) -> None:
-        """`samples` are the inputs of one call each. `advance` counts int4 weights."""
+        """`samples` are the inputs of one call each. `advance` counts their weights."""
 
         def new_calls() -> list[Call]:
             return [Call(self._graph, sample, {}, number) for number, sample in enumerate(samples)]

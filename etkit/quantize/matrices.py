@@ -11,6 +11,7 @@ from etkit.graph.ir import CONSTANT, WEIGHT, Graph, Node
 from etkit.graph.lazy import LazyWeight
 
 aten: Any = torch.ops.aten
+_SMALL_TABLE = 1 << 19  # elements
 
 
 def matrix_of(node: Node) -> Node | None:
@@ -24,6 +25,11 @@ def matrix_of(node: Node) -> Node | None:
 def matrix_argument(node: Node) -> Node:
     """A linear layer takes its matrix second, and an embedding first."""
     return node.args[1] if node.op == aten.linear.default else node.args[0]
+
+
+def is_large_table(matrix: Node) -> bool:
+    """Of words, and not of positions or types."""
+    return math.prod(stored_matrices(matrix)[0].shape) > _SMALL_TABLE
 
 
 def stored_matrices(matrix: Node) -> list[LazyWeight]:

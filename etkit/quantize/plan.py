@@ -12,8 +12,8 @@ from torch import Tensor
 
 from etkit.errors import DIVERGED, EtkitError, UsageError
 from etkit.graph.evaluate import BLOCK, fold, row_blocks, row_slices
-from etkit.graph.ir import Graph, Node, State
-from etkit.quantize.matrices import matrix_argument, matrix_key, matrix_of, stored_matrices, users_by_matrix
+from etkit.graph.ir import INPUT, Graph, Node, State
+from etkit.quantize.matrices import is_large_table, matrix_argument, matrix_key, matrix_of, stored_matrices, users_by_matrix
 from etkit.quantize.ranges import HalfAttention
 from etkit.quantize.schemes import FLOAT, INT8, Quantized, Scheme, round_to_nearest
 from etkit.quantize.vocabulary import is_frequent_part
@@ -139,6 +139,8 @@ def _default(recipe: Recipe, users: Sequence[Node], needs_int8: bool) -> Scheme:
     if recipe.quantize == "none" or is_convolution or min(matrix.shape) < _NARROWEST:
         return FLOAT
     is_table = any(node.op == aten.embedding.default for node in users)
+    if users[0].op == aten.embedding.default and not is_large_table(matrix) and users[0].args[1].op != INPUT:
+        return FLOAT  # of positions: every text has the same rows, so their errors add up
     is_small_table = is_table and matrix.op != aten.slice.Tensor  # a large one is divided
     if recipe.quantize == "int8" or needs_int8 or is_small_table or is_frequent_part(matrix):
         return INT8

@@ -1,4 +1,4 @@
-"""Get a model's graphs ready for quantization, and calibrate its int4 layers."""
+"""Get a model's graphs ready for quantization, and calibrate its coarsest layers."""
 
 from pathlib import Path
 
@@ -51,7 +51,7 @@ class Quantization:
             self._surveyed.scores += found.scores
 
     def _rotate(self, graph: Graph) -> None:
-        rotate(graph, self._surveyed.inputs, turn_streams=self._recipe.calibration != "none")
+        rotate(graph, self._surveyed.inputs, self._recipe.calibration != "none", self._examples.is_delicate)
 
     def _rewrite(self, graph: Graph) -> None:
         self._rotate(graph)
@@ -73,12 +73,13 @@ class Quantization:
     def calibrate(self) -> None:
         if self.plan.bits != 4:
             self._recipe.set_aside("calibration", "only int4 is calibrated")
-        if self.plan.bits != 4 or self._recipe.calibration == "none":
+        bits = 8 if self._examples.is_delicate else 4
+        if self.plan.bits > bits or self._recipe.calibration == "none":
             return
         for course in self._examples.courses(self._rewrite):
-            calibration = Calibration(course.graph, self.plan)
+            calibration = Calibration(course.graph, self.plan, bits)
             if calibration.weights:
                 calls = course.calls()
                 what = course.name or f"on {sum(inputs[0].shape[1] for inputs in calls):,} positions"
                 with stage(f"Calibrating {what}", calibration.weights) as advance:
-                    calibration.run(calls, calibration.weights <= _SMALL_MODEL, advance)
+                    calibration.run(calls, self.plan.bits == 4 and calibration.weights <= _SMALL_MODEL, advance)

@@ -20,7 +20,7 @@ from etkit.graph.evaluate import fold
 from etkit.graph.ir import CONSTANT, Condition, Graph, Node
 from etkit.graph.patterns import bias_of, rms_epsilon
 from etkit.graph.rotation import Rotation
-from etkit.quantize.matrices import matrix_key, matrix_of
+from etkit.quantize.matrices import is_large_table, matrix_key, matrix_of
 from etkit.quantize.streams import carried, normalized, stream_nodes, value_pairs
 from etkit.quantize.survey import Channels
 
@@ -49,13 +49,15 @@ class _Change:
     scales: Tensor | None
 
 
-def rotate(graph: Graph, surveyed: Mapping[str, Channels], turn_streams: bool = True) -> None:
+def rotate(graph: Graph, surveyed: Mapping[str, Channels], turn_streams: bool = True, turn_all: bool = False) -> None:
     """Rewrite `graph` in place. `surveyed` has the inputs of the quantized layers, in all of the model's graphs.
 
     In a turned stream, the error of every weight meets the stream's loudest channels. Calibration steers the error
     away from them. int4 that is rounded to nearest can't, and does better without `turn_streams`.
+
+    With `turn_all`, tables and all other inputs are turned too, whatever that costs as the model runs.
     """
-    rewriter = _Rewriter(graph, surveyed, stream_nodes(graph) if turn_streams else set())
+    rewriter = _Rewriter(graph, surveyed, stream_nodes(graph) if turn_streams else set(), turn_all)
     for node in graph.nodes:
         rewriter.visit(node)
     rewritten = rewriter.build.graph(
@@ -67,11 +69,11 @@ def rotate(graph: Graph, surveyed: Mapping[str, Channels], turn_streams: bool = 
 class _Rewriter:
     """Builds each node as it was, and turned too where it can be. Whatever then goes unused is dropped."""
 
-    def __init__(self, graph: Graph, surveyed: Mapping[str, Channels], stream: set[Node]) -> None:
+    def __init__(self, graph: Graph, surveyed: Mapping[str, Channels], stream: set[Node], turn_all: bool) -> None:
         self.build = Builder()
         self.plain = {node: node for node in graph.inputs}
         self._turned: dict[Node, _Turned] = {}
-        self._surveyed, self._stream = surveyed, stream
+        self._surveyed, self._stream, self._turn_all = surveyed, stream, turn_all
         self._head = graph.head() if graph.states else None
         self._constants: dict[Any, Node] = {}
         self._makes_values: dict[Node, Rotation] = {}
@@ -165,7 +167,7 @@ class _Rewriter:
                 bias = self.build.add(aten.linear.default, (turned.shift, matrix, bias), matrix.shape[:1], node.dtype)
             matrix = self._turn(self._times(matrix, turned.gain), _of_stream(source))
             rows = turned.rows
-        elif channels and (change := _change(channels, is_head=node is self._head)):
+        elif channels and (change := _change(channels, node is self._head, self._turn_all)):
             matrix = self._changed_matrix(matrix, change)
             rows = self._turn(self._times(rows, self._scales(change, -1)), change.rotation)
         rotation = _of_stream(node) if node in self._stream else self._makes_values.get(node)
@@ -184,10 +186,10 @@ class _Rewriter:
         """A tied table is changed as its head is, so that they stay one matrix, and its rows are changed back."""
         table, ids = node.args[0], self.plain[node.args[1]]
         channels, in_stream = self._surveyed.get(matrix_key(node)), node in self._stream
-        if channels is None:
+        if channels is None and (in_stream or not (self._turn_all and is_large_table(table))):
             table = self._turn(table, _of_stream(node)) if in_stream else table
             return self.build.add(node.op, (table, ids), node.shape, node.dtype)
-        change = _change(channels, is_head=True)
+        change = _change(channels, is_head=True) if channels else _Change(Rotation.whole(node.shape[-1], True), None)
         assert change is not None
         rows = self.build.add(node.op, (self._changed_matrix(table, change), ids), node.shape, node.dtype)
         rows = self._times(self._turn(rows, change.rotation.inverse()), self._scales(change, -1))
@@ -217,12 +219,12 @@ def _of_stream(node: Node) -> Rotation:
     return Rotation.whole(node.shape[-1])
 
 
-def _change(channels: Channels, is_head: bool) -> _Change | None:
+def _change(channels: Channels, is_head: bool, always: bool = False) -> _Change | None:
     """A head takes one row a call, so its change is nearly free."""
     width, scales = len(channels.weights), channels.balancing_scales()
     if is_head:
         return _Change(Rotation.whole(width, is_signed=True), scales)
-    is_unbalanced = channels.imbalance() > _WORTH_SCALING
+    is_unbalanced = always or channels.imbalance() > _WORTH_SCALING
     if not is_unbalanced and channels.span <= _WIDEST_SPAN:
         return None
     block = max(size for size in range(1, _BLOCK + 1) if width % size == 0)

@@ -51,7 +51,12 @@ def stream_nodes(graph: Graph) -> set[Node]:
     read = {normalized(node) for node in graph.nodes}
     read |= {node.args[0] for node in graph.nodes if node.op == aten.linear.default and matrix_of(node)}
     distinct = {id(stream): stream for stream in streams.values()}.values()
-    return {node for stream in distinct if len(stream & read) > 1 for node in stream}
+    return {node for stream in distinct if len(stream & read) > 1 and not _is_renewed(stream, sums) for node in stream}
+
+
+def _is_renewed(stream: set[Node], sums: set[Node]) -> bool:
+    """As in BERT, where a norm follows each sum: to turn it would take two turns for each as the model runs."""
+    return len(stream & sums) == 1 and any(node.op == aten.layer_norm.default for node in stream)
 
 
 def value_pairs(graph: Graph) -> list[tuple[Node, Node, int]]:

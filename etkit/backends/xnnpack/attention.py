@@ -1,5 +1,6 @@
 """Attention. Many tokens take a key-value head at a time, so the scores stay small; one token takes all at once."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +11,12 @@ from etkit.backends.xnnpack.cache import SWAP_HEADS
 from etkit.backends.xnnpack.lowering import Lowering
 from etkit.backends.xnnpack.method import Method, Value
 from etkit.graph import dims, ops
-from etkit.graph.dims import Dim
+from etkit.graph.dims import LENGTH, Dim, Shape
 from etkit.graph.ir import Node
 from etkit.quantize.ranges import HalfAttention
 
 aten: Any = torch.ops.aten
+_SCORES_AT_ONCE = 1 << 17  # that stay in the processor's cache
 
 
 @dataclass
@@ -36,7 +38,7 @@ def attend(
         tensors = [lowering.value(source) for source in (query, keys, values)]
         given = _Operands(tensors[0], scale, tensors[1], tensors[2], mask and lowering.value(mask), softcap)
         if keys.op is not ops.hold:
-            return _many_tokens(method, given, False)
+            return _over_whole(method, given, node.shape)
         result = _over_held(method, given, lowering.quantization.half_attention.get(node))
         if node in lowering.quantization.half_attention:
             lowering.rounded[node] = (result,)
@@ -99,6 +101,22 @@ def _many_tokens(method: Method, given: _Operands, is_cached: bool) -> Value:
         weights = _weights(method, scores, given.mask, given.softcap)
         results.append(nodes.matmul(method, weights, of_head(given.values, head)))
     return nodes.permute(method, nodes.concatenate(method, results, 1), SWAP_HEADS)
+
+
+def _over_whole(method: Method, given: _Operands, shape: Shape) -> Value:
+    """Without a cache. For a short input a node costs more than its arithmetic, so all heads go at once."""
+    _, length, heads, _ = given.queries.shape
+    if length != LENGTH or given.keys.shape[:3] != (1, heads, length):
+        return _many_tokens(method, given, False)
+    output = Value(shape, torch.float32)
+    longest = math.isqrt(_SCORES_AT_ONCE // heads)
+    with method.only_if("le", length, longest):
+        scores = nodes.matmul(method, nodes.permute(method, given.queries, SWAP_HEADS), given.keys, transpose_right=True)
+        by_head = nodes.matmul(method, _weights(method, scores, given.mask, given.softcap), given.values)
+        method.redirect(nodes.permute(method, by_head, SWAP_HEADS), output)
+    with method.only_if("gt", length, longest):
+        method.redirect(_many_tokens(method, given, False), output)
+    return output
 
 
 def _over_held(method: Method, given: _Operands, half: HalfAttention | None) -> Value:

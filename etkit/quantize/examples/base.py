@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from etkit.graph.ir import Graph
 from etkit.graph.sweep import Inputs
@@ -12,7 +13,7 @@ POSITIONS = 12288  # of all calibration samples together
 
 @dataclass
 class Course:
-    """A graph, and the calls on which its layers are calibrated. Those are made only if it has int4 layers."""
+    """A graph, and the calls on which its layers are calibrated. Those are made only if it has such layers."""
 
     graph: Graph
     calls: Callable[[], Sequence[Inputs]]
@@ -20,6 +21,9 @@ class Course:
 
 
 class Examples(ABC):
+    # Its result is used as it is, and not only for a choice. Every input is then turned, and int8 is calibrated too.
+    is_delicate: ClassVar[bool] = False
+
     @abstractmethod
     def for_survey(self) -> dict[str, Sequence[Sequence[Inputs]]]:
         """By method, a few short sequences of calls."""
