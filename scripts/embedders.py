@@ -39,7 +39,11 @@ def one_by_one(embed: Any, texts: list[str]) -> None:
 
 def speeds(ours: Any, theirs: Any, words: list[str], rounds: int) -> None:
     short, long = runs(words, [4 + n % 12 for n in range(256)]), runs(words, [ours.manifest.limits.context] * 16)
-    loads = {"a query": (short[:64], one_by_one), "a list of short texts": (short, None), "a list of long texts": (long, None)}
+    loads = {
+        "a query": (short[:64], one_by_one),
+        "a list of short texts": (short, None),
+        "a list of long texts": (long, None),
+    }
     for name, (texts, way) in loads.items():
         rates: list[list[float]] = [[], []]
         for _ in range(rounds):

@@ -70,7 +70,9 @@ def with_whisper_cpp(program: Path, file: Path) -> Side:
         options = f"--threads {THREADS} --beam-size 1 --best-of 1 --no-fallback --max-context 0 --language en".split()
         with tempfile.NamedTemporaryFile(suffix=".wav") as sound:
             soundfile.write(sound.name, samples, RATE)
-            run = subprocess.run([program, "-m", file, *options, sound.name], capture_output=True, text=True, check=True)
+            run = subprocess.run(
+                [program, "-m", file, *options, sound.name], capture_output=True, text=True, check=True
+            )
         times = dict(re.findall(r"(load|total) time = +([\d.]+) ms", run.stderr))
         return re.sub(r"\[.*? --> .*?\]", "", run.stdout), (float(times["total"]) - float(times["load"])) / 1000
 
@@ -92,7 +94,10 @@ def main() -> None:
     sides = {bundle.name: with_etkit(bundle) for bundle in args.bundles} | {"transformers": with_transformers(name)}
     sides |= {"whisper.cpp": with_whisper_cpp(*args.whisper_cpp)} if args.whisper_cpp else {}
     sides |= {"CTranslate2": with_ctranslate2(args.ctranslate2)} if args.ctranslate2 else {}
-    spoken, normalized = talk(args.sounds, args.seconds, args.seed), transformers.AutoTokenizer.from_pretrained(name).normalize
+    spoken, normalized = (
+        talk(args.sounds, args.seconds, args.seed),
+        transformers.AutoTokenizer.from_pretrained(name).normalize,
+    )
     inputs = {"clip": (read_audio(args.clip, RATE, 30), 3 * args.rounds)} if args.clip else {}
     for title, (samples, rounds) in (inputs | {"talk": (spoken.samples, args.rounds)}).items():
         versions = [samples[number:] for number in range(rounds)]  # so that no side can reuse a result
@@ -100,7 +105,11 @@ def main() -> None:
         print(f"{title}, {len(samples) / RATE:.0f} s")
         for side, (text, _) in results[0].items():
             seconds = [result[side][1] for result in results]
-            errors = f"WER {jiwer.wer(normalized(spoken.text), normalized(text)):.3f}" if title == "talk" else text.strip()[:60]
+            errors = (
+                f"WER {jiwer.wer(normalized(spoken.text), normalized(text)):.3f}"
+                if title == "talk"
+                else text.strip()[:60]
+            )
             print(f"  {side:14} {statistics.median(seconds):.3f} s ({min(seconds):.3f}-{max(seconds):.3f})  {errors}")
 
 

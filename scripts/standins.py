@@ -75,7 +75,7 @@ def _write_weights(
         file = "model.safetensors" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         shard = {}
         for name in names:
-            weight = given[name] if name in given else _random(name, tensors[name], full)
+            weight = given[name] if name in given else random_weight(name, tensors[name], full)
             if type(model.get_submodule(name.rpartition(".")[0])).__name__ in _NORMS_THAT_ADD_ONE:
                 weight -= 1
             if tensors[name] is head:
@@ -88,7 +88,7 @@ def _write_weights(
         (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
 
 
-def _random(name: str, like: Tensor, full: bool) -> Tensor:
+def random_weight(name: str, like: Tensor, full: bool) -> Tensor:
     """Default initialization hides bugs: here every weight, norm and bias differs, and is large enough to matter."""
     if not like.is_floating_point():
         return torch.zeros(like.shape, dtype=like.dtype)

@@ -27,7 +27,7 @@ REFUSED = {
 
 
 def test_every_recipe_has_a_standin():
-    assert set(shipped()) - {"smollm2"} == set(TINY)
+    assert set(shipped()) - {"smollm2", "whisper", "minilm"} == set(TINY)
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -37,6 +37,10 @@ def save_assets(folder: Path, model: Any, processor: Any) -> str:
         )
         name = type(processor).__name__
     processor.save_pretrained(folder)
+    if spellings := getattr(getattr(processor, "tokenizer", None), "english_spelling_normalizer", None):
+        (folder / "normalizer.json").write_text(
+            json.dumps(spellings)
+        )  # Whisper's tokenizer reads it, and doesn't save it
     model.config.to_json_file(folder / "config.json")
     if model.can_generate():
         generation = copy.deepcopy(model.generation_config)

@@ -53,12 +53,16 @@ def _pooled(mode: str, states: Tensor, is_seen: Tensor, is_pooled: Tensor) -> Te
     weights = is_pooled
     if mode == "weightedmean":
         weights = is_pooled * is_seen.cumsum(1)
-    elif mode in ("cls", "lasttoken"):
-        rank = 1 if mode == "cls" else is_pooled.sum(1, keepdim=True)
-        weights = is_pooled * (is_pooled.cumsum(1) == rank).float()
-    column = weights[..., None]
-    total = (weights[:, None] @ (torch.ones(1) + column * 0)).clamp(min=_NEARLY_ZERO)
+    elif mode == "lasttoken":
+        weights = is_pooled * (is_pooled.cumsum(1) == is_pooled.sum(1, keepdim=True)).float()
+    elif mode == "cls":  # where nothing is pooled, it is the very first token
+        weights = _first(is_pooled) + _first(is_seen) * (10 * _NEARLY_ZERO)
+    total = weights[:, None].sum(-1, keepdim=True).clamp(min=_NEARLY_ZERO)
     return (weights[:, None] @ states / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total))[:, 0]
+
+
+def _first(marks: Tensor) -> Tensor:
+    return marks * (marks.cumsum(1) == 1).float()
 
 
 class _Dense(nn.Module):

@@ -51,10 +51,12 @@ class _Calls:
 
 class Calibration:
     def __init__(self, graph: Graph, plan: Plan, bits: int = 4) -> None:
-        """`graph` is an encoder, an embedder, or a decoder with logits for all positions. Layers of up to `bits` count."""
+        """For the layers of up to `bits` in an encoder, an embedder, or a decoder with logits for all positions."""
         self._graph, self._plan, self._users = graph, plan, graph.users()
         self._is_decoder = bool(graph.states)
-        self._layers = [node for node in graph.nodes if node.op == aten.linear.default and plan.scheme(node).bits <= bits]
+        self._layers = [
+            node for node in graph.nodes if node.op == aten.linear.default and plan.scheme(node).bits <= bits
+        ]
         self._matrices: dict[Node, Tensor] = {}  # float weights that were read for calibrating, until they are run
         self._rounded: dict[tuple[Node, tuple[Condition, ...], bool], Rows] = {}  # inputs that several layers read
         self.weights = sum(map(matrix_size, self._layers))

@@ -13,7 +13,14 @@ from torch import Tensor
 from etkit.errors import DIVERGED, EtkitError, UsageError
 from etkit.graph.evaluate import BLOCK, fold, row_blocks, row_slices
 from etkit.graph.ir import INPUT, Graph, Node, State
-from etkit.quantize.matrices import is_large_table, matrix_argument, matrix_key, matrix_of, stored_matrices, users_by_matrix
+from etkit.quantize.matrices import (
+    is_large_table,
+    matrix_argument,
+    matrix_key,
+    matrix_of,
+    stored_matrices,
+    users_by_matrix,
+)
 from etkit.quantize.ranges import HalfAttention
 from etkit.quantize.schemes import FLOAT, INT8, Quantized, Scheme, round_to_nearest
 from etkit.quantize.vocabulary import is_frequent_part
@@ -25,13 +32,14 @@ _NARROWEST = 32  # smaller matrices are gates: few bytes, and sensitive
 
 
 def chosen_schemes(
-    recipe: Recipe, decoders: Sequence[Graph], encoders: Sequence[Graph], sensitive: Collection[str] = ()
-) -> dict[str, Scheme]:
+    recipe: Recipe, decoders: Sequence[Graph], encoders: Sequence[Graph], sensitive: Collection[str] = (),
+    needs_groups: bool = False,
+) -> dict[str, Scheme]:  # fmt: skip
     """By matrix: what its first rule says, or else the default. `sensitive` modules keep eight bits."""
     in_encoders, schemes = users_by_matrix(encoders), {}
     for key, users in users_by_matrix([*decoders, *encoders]).items():
         rule, needs_int8 = _deciding_rule(recipe.rules, users), key in in_encoders or users[0].module in sensitive
-        schemes[key] = _of_rule(rule) if rule else _default(recipe, users, needs_int8)
+        schemes[key] = _of_rule(rule) if rule else _default(recipe, users, needs_int8, needs_groups)
     return schemes
 
 
@@ -45,6 +53,7 @@ class Plan:
         encoders: Iterable[Graph],
         scratch: Path,
         sensitive: Collection[str] = (),
+        needs_groups: bool = False,
     ) -> None:
         self.schemes: dict[str, Scheme] = {}
         self.shapes: dict[str, tuple[int, int]] = {}
@@ -56,7 +65,7 @@ class Plan:
         decoders, encoders = list(decoders), list(encoders)
         users = users_by_matrix([*decoders, *encoders])
         _check_rules(recipe, list(users.values()))
-        for key, scheme in chosen_schemes(recipe, decoders, encoders, sensitive).items():
+        for key, scheme in chosen_schemes(recipe, decoders, encoders, sensitive, needs_groups).items():
             self._assign(users[key][0], scheme)
 
     @property
@@ -132,7 +141,7 @@ def _of_rule(rule: Rule) -> Scheme:
     return {"none": FLOAT, "int8": INT8, "int4": Scheme(4, rule.group or None)}[rule.quantize]
 
 
-def _default(recipe: Recipe, users: Sequence[Node], needs_int8: bool) -> Scheme:
+def _default(recipe: Recipe, users: Sequence[Node], needs_int8: bool, needs_groups: bool) -> Scheme:
     matrix = matrix_of(users[0])
     assert matrix is not None
     is_convolution = math.prod(stored_matrices(matrix)[0].shape[2:]) > 1  # these read raw pixels or audio
@@ -146,4 +155,4 @@ def _default(recipe: Recipe, users: Sequence[Node], needs_int8: bool) -> Scheme:
         return INT8
     # One scale a row is the faster kernel, and takes calibration. A table that is only looked up runs no kernel.
     is_calibrated = recipe.calibration != "none" and users[0].op == aten.linear.default
-    return Scheme(4) if is_calibrated else Scheme(4, 32)
+    return Scheme(4) if is_calibrated and not needs_groups else Scheme(4, 32)

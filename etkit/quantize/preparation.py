@@ -40,7 +40,7 @@ class Quantization:
                     self._rewrite(graph)
                 for graph in encoders:
                     self._rotate(graph)
-        self.plan = Plan(recipe, decoders, encoders, scratch, sensitive)
+        self.plan = Plan(recipe, decoders, encoders, scratch, sensitive, examples.needs_groups)
         for graph in decoders if recipe.quantize != "none" else ():
             self._halve_caches(graph)
 

@@ -11,16 +11,16 @@ import numpy as np
 from etkit.inputs.pauses import Sound
 from etkit.inputs.sounds import Recording
 from etkit.progress import stage
-from etkit.runtime.generation import Generation
 from etkit.runtime.replies import OnText, Segment, Timings, Transcript
-from etkit.runtime.windows import Phrase, WindowReader
+from etkit.runtime.windows import Phrase, Reading, WindowReader
 from etkit.spec.speech import Speech
 
 # In seconds.
 _LEAD = 0.3  # of silence that is kept before a sound
-_SHORTEST_WINDOW = 4.0  # of those that a loop has halved
+_SHORTEST_WINDOW = 4.0  # of those that were halved
 _SLACK = 0.6  # by which a timestamp may be off
 _UNHEARD = 0.8  # of sound outside all phrases: the model has passed over something
+_SLOWEST_TOKEN, _SPARE = 0.5, 2.0  # of sound that a phrase may span: for each token, and beyond that
 _LEAST_SOUND = 0.1  # in a phrase
 _BETWEEN_LINES = 5  # of progress in a pipe
 
@@ -75,23 +75,26 @@ class Transcription:
         return max(1, round(seconds * self._rate))
 
     def _read(self, samples: np.ndarray, sound: Sound, end: float) -> tuple[list[Phrase], float]:
-        """The phrases up to `end`; or, where the model falls into a loop, up to an earlier pause."""
-        is_last_try = False
+        """The phrases up to `end`; or, where the model loops or leaves words out, up to an earlier pause."""
         while True:
-            reading = self._reader.read(samples[: self._samples(end)], forbid_loops=is_last_try)
-            self._count(reading.generation)
-            if is_last_try or not reading.is_looping:
-                return [phrase for phrase in reading.phrases if _has_sound(phrase, sound)], end
-            is_last_try = end < 2 * _SHORTEST_WINDOW
-            end = end if is_last_try else sound.pause(end * 0.35, end * 0.65)
+            reading = self._reading(samples, end, forbid_loops=False)
+            is_doubtful = reading.is_looping or any(_is_sparse(phrase, sound) for phrase in reading.phrases)
+            if not is_doubtful or end < 2 * _SHORTEST_WINDOW:
+                break
+            end = sound.pause(end * 0.35, end * 0.65)
+        if reading.generation.finish_reason != "stop" and reading.is_looping:
+            reading = self._reading(samples, end, forbid_loops=True)
+        return [phrase for phrase in reading.phrases if _has_sound(phrase, sound)], end
 
-    def _count(self, generation: Generation) -> None:
-        timings = self._result.timings
+    def _reading(self, samples: np.ndarray, end: float, forbid_loops: bool) -> Reading:
+        reading = self._reader.read(samples[: self._samples(end)], forbid_loops)
+        generation, timings = reading.generation, self._result.timings
         if not timings["first_token_seconds"]:
             timings["first_token_seconds"] = time.perf_counter() - self._started - generation.decode_seconds
         self._result.prompt_tokens += generation.prompt_ids.shape[1]
         self._decoded += len(generation.token_ids) - 1
         self._decode_seconds += generation.decode_seconds
+        return reading
 
     def _add(self, phrase: Phrase) -> None:
         result, offset = self._result, self._recording.position / self._rate
@@ -107,6 +110,11 @@ class Transcription:
         self._texts.append(phrase.text if self._texts else phrase.text.lstrip())
         if self._on_text:
             self._on_text(self._texts[-1])
+
+
+def _is_sparse(phrase: Phrase, sound: Sound) -> bool:
+    """It spans more sound than its words can have taken."""
+    return sound.heard(phrase.start, phrase.end) > _SPARE + _SLOWEST_TOKEN * len(phrase.token_ids)
 
 
 def _has_sound(phrase: Phrase, sound: Sound) -> bool:

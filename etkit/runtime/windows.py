@@ -20,8 +20,10 @@ from etkit.runtime.options import for_reply
 from etkit.spec.speech import Speech, SpeechTask
 
 _LATEST_START = 1.0  # seconds into a window, of its first phrase
-_LIKELY_SILENT, _SURE_OF_WORDS = 0.6, -0.6  # the probability of "no speech"; the mean log-probability that outweighs it
-_KNOWS_TIMESTAMPS = 1e-4  # their probability; fine-tuning without them takes it far lower
+# Past each probability of "no speech", words count only from this mean log-probability on.
+_SURENESS_NEEDED = {0.3: -1.5, 0.6: -0.6}
+_SURE_OF_LANGUAGE = 0.5
+_KNOWS_TIMESTAMPS = 2e-3  # their probability; fine-tuning without them takes it far lower
 _MOST_COMPRESSIBLE = 2.4  # text that shrinks more is a loop
 _TOKENS_A_SECOND, _FEWEST_TOKENS = 24, 48  # no speech takes more
 _LOOP = 4  # tokens
@@ -51,7 +53,7 @@ class Reading:
 
 
 class WindowReader:
-    """It keeps the language from the first window that has words."""
+    """It keeps to the first language that it is sure of. `language` is that, or the latest guess."""
 
     def __init__(
         self, model: Parts, generator: Callable[[GenerationConfig], Generator], language: str | None, task: str | None,
@@ -59,8 +61,9 @@ class WindowReader:
     ) -> None:  # fmt: skip
         self._model, self._speech = model, model.speech
         self._task, self.language = _checked_task(task, model.speech), _checked_language(language, model.speech)
+        self._language = self.language  # once it is settled
         defaults, self._options = for_reply(model.generation_config, [model.speech.end_token], 1, options)
-        defaults.suppress_tokens = defaults.begin_suppress_tokens = None  # `_Rules` is quicker
+        defaults.suppress_tokens = defaults.begin_suppress_tokens = None  # `Rules` is quicker
         self._generator = generator(defaults)
         self._processors = list(self._options.pop("logits_processor", []))
         self._generate([model.speech.start_token], {}, dry=True)  # a wrong option is answered before any sound is read
@@ -68,26 +71,27 @@ class WindowReader:
     def read(self, samples: np.ndarray, forbid_loops: bool) -> Reading:
         speech, listener, seconds = self._speech, self._model.listener, len(samples) / self._speech.sample_rate
         listener.hear(window_features(self._model.processor, samples))
-        opening = listener.logits_after([speech.start_token])[0]
-        language = self.language or listener.likeliest_language()
-        prompt = speech.prompt(language, self._task)
-        may_be_silent = float(opening.softmax(-1)[speech.no_timestamps_token - 1]) > _LIKELY_SILENT
+        opening = listener.logits_after([speech.start_token])[0].softmax(-1).numpy()
+        language = self._language or listener.likeliest_language()
+        prompt, silence = speech.prompt(language, self._task), opening[speech.no_timestamps_token - 1]
+        needed = max((sure for likely, sure in _SURENESS_NEEDED.items() if silence > likely), default=None)
         choice = listener.logits_after(prompt)[0].softmax(-1)
         is_timed = float(choice[speech.no_timestamps_token + 1 :].sum()) > _KNOWS_TIMESTAMPS
         prompt += [] if is_timed else [speech.no_timestamps_token]
         options = {
             "max_new_tokens": round(_FEWEST_TOKENS + _TOKENS_A_SECOND * seconds),
-            "logits_processor": [_Rules(speech, len(prompt), is_timed), *self._processors],
-            "output_scores": may_be_silent,
+            "logits_processor": [Rules(speech, len(prompt), is_timed), *self._processors],
+            "output_scores": needed is not None,
         }
         result = self._generate(prompt, options | ({"no_repeat_ngram_size": _LOOP} if forbid_loops else {}))
         phrases = self._phrases(result.token_ids, seconds)
         text = "".join(phrase.text for phrase in phrases).encode()
         is_looping = result.finish_reason != "stop" or len(text) > _MOST_COMPRESSIBLE * len(zlib.compress(text))
-        if may_be_silent and (is_looping or _sureness(result, speech) < _SURE_OF_WORDS):
-            return Reading([], False, result)
-        if phrases:
+        if needed and (silence > max(_SURENESS_NEEDED) if is_looping else _sureness(result, speech) < needed):
+            phrases, is_looping = [], False
+        if phrases and not is_looping and not self._language:
             self.language = language
+            self._language = language if opening[speech.languages[str(language)]] > _SURE_OF_LANGUAGE else None
         return Reading(phrases, is_looping, result)
 
     def shortened(self, phrase: Phrase, count: int) -> Phrase:
@@ -118,7 +122,7 @@ class WindowReader:
             if phrases:
                 phrases[-1].end = min(times[0], seconds)
             start = min(times[-1], seconds)
-        return [phrase for phrase in phrases if phrase.text.strip()]
+        return [phrase for phrase in phrases if any(map(str.isalnum, phrase.text))]
 
 
 def _sureness(result: Generation, speech: Speech) -> float:
@@ -143,7 +147,7 @@ def _checked_language(language: str | None, speech: Speech) -> str | None:
     return speech.language if speech.languages else "en"
 
 
-class _Rules:
+class Rules:
     """Bars the tokens that are no speech. Timestamps rise, and one stands on each side of a phrase.
 
     It is a logits processor, in NumPy: transformers' own take half as long again as the decoder does.

@@ -25,7 +25,7 @@ from etkit.verification.metrics import relative_error
 
 # The largest relative error of any one embedding.
 _EXACT = 1e-4
-_TOLERANCE = {"float32": _EXACT, "int8": 0.1, "float16": 0.1, "bfloat16": 0.1, "int4": 0.45}
+_TOLERANCE = {"float32": _EXACT, "int8": 0.1, "float16": 0.1, "bfloat16": 0.1, "int4": 0.35}
 _PADDING = 3
 _LONGEST_EXACT = 128  # tokens of a text that an export also follows inside the file
 
@@ -126,8 +126,9 @@ def check_embedder(folder: Path, reference: Any, texts: Sequence[Text] = ()) -> 
 def _standard_texts(model: Embedder) -> list[Text]:
     """Calibration sees none of them."""
     sentence, context = STORY.partition(". ")[0], model.manifest.limits.context
+    word = "a" if model.reader.embedding.pools_prompt else "lighthouse"  # a prompt's last token may swallow a short one
     texts = [
-        Text("one word", "a"),
+        Text("one word", word),
         Text("sentence", sentence),
         Text("paragraph", STORY),
         Text("padded", sentence, None, True),

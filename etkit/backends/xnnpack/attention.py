@@ -111,7 +111,9 @@ def _over_whole(method: Method, given: _Operands, shape: Shape) -> Value:
     output = Value(shape, torch.float32)
     longest = math.isqrt(_SCORES_AT_ONCE // heads)
     with method.only_if("le", length, longest):
-        scores = nodes.matmul(method, nodes.permute(method, given.queries, SWAP_HEADS), given.keys, transpose_right=True)
+        scores = nodes.matmul(
+            method, nodes.permute(method, given.queries, SWAP_HEADS), given.keys, transpose_right=True
+        )
         by_head = nodes.matmul(method, _weights(method, scores, given.mask, given.softcap), given.values)
         method.redirect(nodes.permute(method, by_head, SWAP_HEADS), output)
     with method.only_if("gt", length, longest):

@@ -23,6 +23,7 @@ class Course:
 class Examples(ABC):
     # Its result is used as it is, and not only for a choice. Every input is then turned, and int8 is calibrated too.
     is_delicate: ClassVar[bool] = False
+    needs_groups: ClassVar[bool] = False  # calibration alone doesn't make one int4 scale a row good enough
 
     @abstractmethod
     def for_survey(self) -> dict[str, Sequence[Sequence[Inputs]]]:

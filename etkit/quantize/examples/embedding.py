@@ -14,7 +14,7 @@ _SURVEYED_POSITIONS = 512
 
 
 class Texts(Examples):
-    is_delicate = True
+    is_delicate = needs_groups = True
 
     def __init__(self, methods: Methods, reader: TextReader, file: str | None) -> None:
         self._methods, self._reader, self._file = methods, reader, file

@@ -30,6 +30,8 @@ Sample = tuple[np.ndarray, str, str | None]  # a window of sound, its words, and
 
 
 class Recordings(Examples):
+    needs_groups = True  # the built-in sounds are not speech
+
     def __init__(self, family: Recognizer, methods: Methods) -> None:
         assert methods.speech is not None
         self._family, self._methods, self._speech = family, methods, methods.speech
