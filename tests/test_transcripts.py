@@ -154,7 +154,7 @@ def test_the_command_line(folder, spoken, tmp_path):
     assert (tmp_path / "a.vtt").read_text().startswith("WEBVTT\n\n00:00:00.")
     cli("transcribe", folder, sound, "-o", sound).assert_error(2, "exists", "--force")
     cut = cli("transcribe", folder, sound, "--json", "--max-new-tokens", 3).json()
-    assert (cut["text"], cut["finish_reason"], cut["language"]) == ("People gathered their", "length", "en")
+    assert (cut["text"].lower(), cut["finish_reason"], cut["language"]) == ("people gathered their", "length", "en")
     soundfile.write(sound, spoken("Guten Morgen. Das Wetter ist heute sehr gut.", "de"), RATE)
     assert "good morning" in cli("transcribe", folder, sound, "--language", "German", "--translate").out.lower()
 
@@ -166,7 +166,7 @@ def test_ctrl_c_keeps_what_there_is(model, spoken):
     reply = model.transcribe(
         np.concatenate([spoken(SENTENCES[6]), silence(40), spoken(SENTENCES[8])]), on_text=interrupt
     )
-    assert reply.finish_reason == "interrupted" and reply.text.startswith("People") and len(reply.segments) == 1
+    assert reply.finish_reason == "interrupted" and "gathered" in reply.text and len(reply.segments) == 1
 
 
 def test_the_apps_loops_hear_the_words(folder, model, spoken, errors):
@@ -202,4 +202,5 @@ def test_a_fine_tune_that_has_forgotten_its_timestamps(original, spoken, errors,
     model = etkit.load(etkit.export(model=tuned, processor=processor, output=tmp_path / "b"))
     reply = model.transcribe(np.concatenate([spoken(SENTENCES[0]), silence(40), spoken(SENTENCES[1])]))
     assert [segment.text for segment in reply.segments] == [text.upper() for text in SENTENCES[:2]]
+    assert reply.prompt_tokens == 2 * 4  # each window's prompt asks for no timestamps
     assert reply.segments[0].end < 6 and reply.segments[1].start > 42

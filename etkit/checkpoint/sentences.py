@@ -2,10 +2,11 @@
 
 import json
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, get_args
 
 from etkit.checkpoint.source import MODULES_FILE, Source
 from etkit.errors import SAVE_AGAIN, EtkitError, UnsupportedError
+from etkit.spec.embedding import MessageForm
 
 KNOWN_MODULES = ("Transformer", "Pooling", "Dense", "LayerNorm", "Normalize", "Dropout")
 _WHAT_EXPORTS = f"etkit exports embedders that are made of these: {', '.join(KNOWN_MODULES)}."
@@ -31,7 +32,7 @@ class Sentences:
     steps: list[Step]
     max_length: int | None
     is_lowercased: bool
-    message_form: str | None
+    message_form: MessageForm | None
     prompts: dict[str, str]
     default_prompt_name: str | None
     similarity: str
@@ -93,6 +94,10 @@ def _transformer_settings(source: Source) -> dict[str, Any]:
     files = sorted(source.folder.glob("sentence_*_config.json"))
     settings = source.read_json(files[0].name) if files else {}
     unusual = [key for key, value in settings.items() if value and key not in _UNDERSTOOD and value != _USUAL.get(key)]
+    if settings.get("modality_config", {}).get("message", {"format": "flat"}).get("format") not in get_args(
+        MessageForm
+    ):
+        unusual.append("modality_config")
     for modality, call in settings.get("modality_config", {}).items():
         if modality in ("text", "message") and not _PLAIN_CALL.items() <= call.items():
             unusual.append("modality_config")

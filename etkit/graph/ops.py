@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from etkit.graph.ir import State
+from etkit.graph.products import product
 from etkit.graph.rotation import Rotation
 
 
@@ -73,9 +74,9 @@ def turn(x: Tensor, rotation: Rotation, axis: int) -> Tensor:
     """Rotate the last axis; or, for `axis` 0, a matrix's first."""
     first, *second = rotation.factors()
     if axis:
-        rows = x.reshape(-1, len(first)) @ first
+        rows = product(x.reshape(-1, len(first)), first.T)
         for factor in second:
-            rows = rows.reshape(-1, len(factor), len(first)).mT.reshape(-1, len(factor)) @ factor
+            rows = product(rows.reshape(-1, len(factor), len(first)).mT.reshape(-1, len(factor)), factor.T)
     else:
         rows = first.T @ x.reshape(-1, len(first), x.shape[1])
         for factor in second:

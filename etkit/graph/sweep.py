@@ -12,19 +12,12 @@ from etkit.graph import ops
 from etkit.graph.evaluate import Call, fold, reaching, row_blocks
 from etkit.graph.ir import Graph, Node, State
 from etkit.graph.patterns import bias_of
+from etkit.graph.products import product
 
 aten: Any = torch.ops.aten
 
 Inputs = Sequence[Tensor]  # of one call
 Compute = Callable[[Node, Sequence[Call]], None]
-
-
-def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right.T`, through oneDNN where torch has it: on AMD processors that is twice as fast."""
-    if not torch.backends.mkldnn.is_available() or not left.numel():
-        return left @ right.T
-    right = right if right.T.is_contiguous() else right.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right, None, "none", [], "")
 
 
 def rows_of(calls: Sequence[Call], node: Node) -> Tensor:

@@ -28,6 +28,14 @@ class Sound:
         """How much of this span has sound."""
         return int(self._is_heard[_frame(start) : _frame(end)].sum()) * _FRAME
 
+    def narrowed(self, start: float, end: float, margin: float) -> tuple[float, float]:
+        """This span without the silence at its ends, but for a margin."""
+        [frames] = self._is_heard[_frame(start) : _frame(end)].nonzero()
+        if not len(frames):
+            return start, end
+        first, last = (start + int(frame) * _FRAME for frame in (frames[0], frames[-1] + 1))
+        return max(start, first - margin), min(end, last + margin)
+
     def pause(self, start: float, end: float) -> float:
         """The quietest moment in this span."""
         first = min(_frame(start), len(self._loudness) - 1)

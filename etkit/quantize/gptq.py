@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from etkit.graph.sweep import product
+from etkit.graph.products import product
 from etkit.quantize.schemes import Quantized, Scheme, choose_scales, to_levels
 
 _PANEL, _BLOCK = 512, 32  # inputs whose shares of earlier errors are worked out in one product

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from etkit.graph.sweep import product
+from etkit.graph.products import product
 
 _HAS_FAST_INTEGERS = bool(torch.cpu.get_capabilities().get("avx512_vnni"))
 _MOST_TERMS = 2**31 // 127**2  # that int32 can add up

@@ -15,6 +15,7 @@ from torch import Tensor
 from etkit.graph import ops, sweep
 from etkit.graph.evaluate import Call, fold, reaching
 from etkit.graph.ir import Condition, Graph, Node
+from etkit.graph.products import product
 from etkit.graph.sweep import rows_of
 from etkit.progress import Advance
 from etkit.quantize.gptq import Inputs
@@ -111,7 +112,7 @@ class Calibration:
         together, wanted = torch.cat(weights), None  # layers that share their input go through the loop as one
         if calls.original:
             self._matrices |= dict(zip(layers, weights, strict=True))
-            wanted = sweep.product(channels.times(columns(calls.drift(source))), together)
+            wanted = product(channels.times(columns(calls.drift(source))), together)
             if residual := self._residual(layers, calls.quantized[0]):
                 wanted += channels.times(columns(calls.drift(residual)))
             wanted *= _CORRECTION

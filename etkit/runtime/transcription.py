@@ -68,6 +68,7 @@ class Transcription:
         phrases, end = self._read(samples, sound, end)
         phrases, end = _up_to_a_gap(phrases, sound, end)
         for phrase in phrases:
+            phrase.start, phrase.end = sound.narrowed(phrase.start, phrase.end, _LEAD)
             self._add(phrase)
         return self._samples(end)
 

@@ -57,7 +57,7 @@ class WhisperGenerator(WhisperGenerationMixin, _OneWindow):
             raise UsageError("`num_return_sequences` is not supported.", "A bundle generates one sequence.")
         chosen_options({"generation_config": generation_config} | kwargs | {"temperature": None})
         try:
-            return self.generate(features, generation_config, **kwargs)
+            return WhisperGenerationMixin.generate(self, features, generation_config, **kwargs)
         except EtkitError:
             raise
         except (ValueError, TypeError) as error:

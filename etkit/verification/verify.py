@@ -1,6 +1,5 @@
 """`etkit verify`."""
 
-import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -67,7 +66,7 @@ def verify(
     if report and Path(report).exists() and 'content="etkit"' not in Path(report).read_text(errors="replace")[:400]:
         raise UsageError(f"{report} exists, and is not a report that etkit wrote.", "Choose another name for --report.")
 
-    unused = {"images": images, "audio": audio, "steps": steps} if manifest.embedding else {}
+    unused: dict[str, Any] = {"images": images, "audio": audio, "steps": steps} if manifest.embedding else {}
     unused |= {"prompts": prompts, "images": images, "text": text} if manifest.speech else {}
     for name in filter(unused.get, unused):
         raise UsageError(f"`{name}` has no effect: this bundle is {kind_of(manifest.task)}.", "Leave it out.")
@@ -106,14 +105,16 @@ def verify(
 def _own_texts(prompts: Sequence[str], file: str | Path | None, max_tokens: int) -> list[Text]:
     """An embedder's. A file's lines are taken up to about `max_tokens`, counted in words."""
     texts = [Text(f"prompt {number}", prompt) for number, prompt in enumerate(prompts, 1)]
-    with open_text(file) if file else contextlib.nullcontext([]) as lines:
+    if not file:
+        return texts
+    with open_text(file) as lines:
         for number, line in enumerate(lines, 1):
             if max_tokens <= 0:
                 break
             if line.strip():
                 texts.append(Text(f"line {number}", line.removesuffix("\n")))
                 max_tokens -= len(line.split())
-    if file and len(texts) == len(prompts):
+    if len(texts) == len(prompts):
         raise UsageError(f"{file} is empty.", "Write one text on each line.")
     return texts
 

@@ -36,7 +36,7 @@ def attend(
     method, length, scale = lowering.method, query.shape[1], 1.0
     if keys.op is not ops.store:
         tensors = [lowering.value(source) for source in (query, keys, values)]
-        given = _Operands(tensors[0], scale, tensors[1], tensors[2], mask and lowering.value(mask), softcap)
+        given = _Operands(tensors[0], scale, tensors[1], tensors[2], lowering.value(mask) if mask else None, softcap)
         if keys.op is not ops.hold:
             return _over_whole(method, given, node.shape)
         result = _over_held(method, given, lowering.quantization.half_attention.get(node))
