@@ -26,6 +26,10 @@ class UsageError(EtkitError, ValueError):
     exit_status = 2
 
 
+class TooLong(UsageError):
+    """A prompt that can't fit the context."""
+
+
 class UnsupportedError(EtkitError):
     """A model that can't be exported faithfully."""
 

@@ -1,6 +1,7 @@
 """`etkit export`: recipe, checkpoint, graphs, quantization, backend, bundle, check."""
 
 import errno
+import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +16,7 @@ from etkit.bundle.readme import write_readme
 from etkit.bundle.staging import staged
 from etkit.capture import families
 from etkit.checkpoint.model import Checkpoint, from_loaded, open_checkpoint, without_path
-from etkit.checkpoint.parts import Parts, find_parts, is_loaded_embedder, unwrapped
+from etkit.checkpoint.parts import KnownLoading, Parts, find_parts, is_loaded_embedder, unwrapped
 from etkit.checkpoint.source import require_space
 from etkit.errors import EtkitError, UsageError, require_type
 from etkit.quantize.preparation import Quantization
@@ -36,13 +37,14 @@ class _Original:
 
     source: Parts | Any
     processor: Any
+    known: KnownLoading
 
     def to_trace(self, dtype: torch.dtype) -> Checkpoint:
         if isinstance(self.source, Parts):
             if self.source.sentences and self.processor is not None:
                 raise UsageError("`processor` has no effect: an embedder has its own tokenizer.", "Leave it out.")
             return open_checkpoint(self.source, self.processor, dtype)
-        return from_loaded(self.source, families.known_loading, self.processor, dtype)
+        return from_loaded(self.source, self.known, self.processor, dtype)
 
     def to_compare(self, vocab_size: int) -> Any:
         if isinstance(self.source, Parts):
@@ -82,7 +84,8 @@ def export(
     target = Path(output or _default_output(recipe if model is None else None, backend)).expanduser()
     try:
         with quiet(), no_hub_bars(), torch.random.fork_rng([]), staged(target, force) as (folder, scratch):
-            original = _Original(_source(chosen, loaded, trust_remote_code, scratch), processor)
+            known = functools.partial(families.known_loading, encoders=chosen.encoders)
+            original = _Original(_source(chosen, loaded, known, trust_remote_code, scratch), processor, known)
             build = _build(original.to_trace(getattr(torch, chosen.dtype)), backend, folder, scratch)
             manifest = build.manifest
             if check:
@@ -101,7 +104,7 @@ def _default_output(recipe: str | Path | None, backend: Backend) -> str:
     return f"{named_after.name.lower().removesuffix('.toml')}-{backend.suffix}"
 
 
-def _source(recipe: Recipe, loaded: Any, trust_remote_code: bool, scratch: Path) -> Parts | Any:
+def _source(recipe: Recipe, loaded: Any, known: KnownLoading, trust_remote_code: bool, scratch: Path) -> Parts | Any:
     if loaded is not None:
         for key in ("revision", "base"):
             recipe.set_aside(key, "the model is loaded already")
@@ -109,10 +112,10 @@ def _source(recipe: Recipe, loaded: Any, trust_remote_code: bool, scratch: Path)
             return loaded
         saved = scratch / (Path(without_path(loaded.transformers_model.name_or_path)).name or "embedder")
         loaded.save(str(saved), create_model_card=False)  # its files say what its modules do
-        return find_parts(str(saved), families.known_loading, trust_remote_code=trust_remote_code)
+        return find_parts(str(saved), known, trust_remote_code=trust_remote_code)
     parts = find_parts(
         str(recipe.model),
-        families.known_loading,
+        known,
         revision=recipe.revision,
         base=recipe.base,
         trust_remote_code=trust_remote_code,

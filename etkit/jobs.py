@@ -49,7 +49,9 @@ class Job(ABC):
 
 
 def traced(checkpoint: Checkpoint, recipe: Recipe, is_for_apps: bool) -> Job:
-    kind = Embedder if checkpoint.sentences else families.find(checkpoint.model.config.model_type)
+    kind = Embedder if checkpoint.sentences else families.chosen(checkpoint.model.config.to_dict(), recipe.encoders)
+    if kind.task != GENERATION:
+        recipe.set_aside("encoders", f"this model is {kind_of(kind.task)}")
     for key in FAMILY_KEYS - kind.recipe_keys:
         recipe.set_aside(key, "this model has no encoder whose input it could set")
     for key in LENGTH_KEYS - kind.length_keys:

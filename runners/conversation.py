@@ -8,7 +8,6 @@ import sys
 import time
 import unicodedata
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,15 +23,12 @@ _FORMAT_VERSION = 2
 Generate = Callable[[list[Segment], int], list[str]]  # a turn's segments and a limit, to the text of each new token
 
 
-@dataclass
-class Turn:
-    text: str
-    media: list[tuple[str, str]]  # each file's modality and path
+Turn = list[tuple[str, str]]  # its parts in order: "text" and the text, or a file's kind and its path
 
 
 class Bundle:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, is_low: bool = False) -> None:
+        self.folder, self._is_low = folder, is_low
         self.facts = json.loads((folder / "etkit.json").read_bytes())
         if self.facts["format_version"] < _FORMAT_VERSION:  # an app ships with its bundle, and can leave this out
             self.facts = _migrated(self.facts)
@@ -40,22 +36,29 @@ class Bundle:
         if self.tokenizer["file"] is None:
             sys.exit(self.tokenizer["notes"][0])
 
-    def medium(self, modality: str) -> dict[str, Any]:
+    def medium(self, kind: str) -> dict[str, Any]:
         for medium in self.facts["media"]:
-            if medium["modality"] == modality:
+            if medium["modality"] == kind or (kind == "video" and medium.get("video")):
                 return medium
-        sys.exit(f"This bundle has no {modality} encoder.")
+        sys.exit("This bundle takes no video." if kind == "video" else f"This bundle has no {kind} encoder.")
 
     def segments(self, turn: Turn, is_first: bool, system: str | None, carried: str) -> list[Segment]:
-        """One turn. `carried` is the last token of a reply that was cut short."""
-        media = [(self.medium(modality), file) for modality, file in turn.media]
-        pieces = self._pieces(is_first, has_system=bool(system and is_first), has_media=bool(media))
+        """One turn, which ends with a text. `carried` is the last token of a reply that was cut short."""
+        has_system = bool(system and is_first)
+        pieces = {kind: self._pieces(is_first, has_system, kind) for kind, _ in turn}
+        first, last = turn[0][0], next((kind for kind, _ in reversed(turn) if kind != "text"), "text")
         parts: list[Segment] = [carried]
         if system and is_first:
-            parts += [pieces["before_system"], self._normalized(system)]
-        for index, (medium, file) in enumerate(media):
-            parts += [pieces["between_media" if index else "before_media"], *media_segments(file, self.folder, medium)]
-        parts += [pieces["before_text"], self._normalized(turn.text), pieces["after_text"]]
+            parts += [pieces[first]["before_system"], self._normalized(system)]
+        parts.append(pieces[first]["before_text" if first == "text" else "before_media"])
+        for index, (kind, value) in enumerate(turn):
+            if index:
+                parts.append(_between(turn[index - 1][0], kind, pieces))
+            if kind == "text":
+                parts.append(self._normalized(value))
+            else:
+                parts += media_segments(kind, value, self.folder, self.medium(kind), self._is_low)
+        parts.append(pieces[last]["after_text"])
         joined: list[Segment] = []
         for part in parts:
             if isinstance(part, str) and joined and isinstance(joined[-1], str):
@@ -69,9 +72,13 @@ class Bundle:
             segments += self._divided(part) if isinstance(part, str) else [part]
         return segments
 
-    def _pieces(self, is_first: bool, has_system: bool, has_media: bool) -> dict[str, str]:
+    def _pieces(self, is_first: bool, has_system: bool, kind: str) -> dict[str, str]:
         form = "first" if is_first else "later"
-        if extras := ["system"] * has_system + ["media"] * has_media:
+        extras = ["system"] * has_system
+        if kind != "text":
+            is_main = self.medium(kind) is self.facts["media"][0] and kind != "video"
+            extras.append("media" if is_main else kind)
+        if extras:
             form += "_with_" + "_and_".join(extras)
         turns = self.facts["device"]["prompt"]["turns"]
         if form not in turns:
@@ -101,6 +108,18 @@ class Bundle:
             start = stop
 
 
+def _between(before: str, after: str, pieces: dict[str, dict[str, str]]) -> str:
+    """The text between two parts of these kinds: what closes the one, and what opens the other."""
+    if before == after != "text":
+        return pieces[before]["between_media"]
+    closing = "" if before == "text" else pieces[before]["before_text"]
+    if after == "text":
+        return closing
+    start, plain = pieces[after]["before_media"], pieces["text"]["before_text"]
+    shared = max(length for length in range(len(plain) + 1) if start.startswith(plain[:length]))
+    return closing + start[shared:]
+
+
 def _migrated(facts: dict[str, Any]) -> dict[str, Any]:
     try:
         from migration import migrated
@@ -110,11 +129,11 @@ def _migrated(facts: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Turns(argparse.Action):
-    """--image and --audio gather until --say ends the turn."""
+    """Parts gather until --say ends the turn."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option: str | None = None) -> None:
         if option == "--say":
-            namespace.turns.append(Turn(value, namespace.waiting))
+            namespace.turns.append([*namespace.waiting, ("text", value)])
             namespace.waiting = []
         else:
             namespace.waiting.append((str(option).removeprefix("--"), value))
@@ -126,13 +145,15 @@ def main(description: str | None, start: Callable[[Bundle], tuple[Generate, Call
     parser.add_argument("bundle", type=Path)
     parser.add_argument("--system")
     parser.add_argument("--max-new-tokens", type=int, default=128)
-    parser.add_argument("--image", "--audio", action=_Turns, metavar="FILE", help="media for the next --say")
+    parser.add_argument("--detail", choices=["high", "low"], default="high", help="with low, a picture is one tile")
+    parser.add_argument("--image", "--audio", "--video", action=_Turns, metavar="FILE", help="media for the next --say")
+    parser.add_argument("--text", action=_Turns, help="a text among them")
     parser.add_argument("--say", action=_Turns, required=True, metavar="TEXT", help="a turn; repeat it for more")
     args = parser.parse_args(namespace=argparse.Namespace(turns=[], waiting=[]))
     results = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # the stock runners print as they go
     torch.set_num_threads(1)  # torch's threads would fight the runtime's
-    bundle = Bundle(args.bundle)
+    bundle = Bundle(args.bundle, args.detail == "low")
     generate, join = start(bundle)
     stops, carried = set(bundle.facts["stop_tokens"].values()), ""
     for number, turn in enumerate(args.turns):

@@ -71,7 +71,7 @@ def picture_cases(model: Any, original: Any, image: Path) -> Iterator[tuple[Case
     [whole] = model.prompter.read([image])
     width, height = whole.width // 2, whole.height // 2
     for picture in (whole, *(whole.crop((x, y, x + width, y + height)) for x in (0, width) for y in (0, height))):
-        inputs = model.prompter.chat([Message("user", "Describe this picture in detail.", [picture])], one_unit=True)
+        inputs = model.prompter.chat([Message("user", "Describe this picture in detail.", [picture], detail="low")])
         out = original.generate(
             **inputs, max_new_tokens=64, do_sample=False, return_dict_in_generate=True, output_logits=True
         )

@@ -18,7 +18,7 @@ _MEDIA_TOKENS = [
 _TEMPLATE = (
     "<bos>{% for message in messages %}<turn>{{ message.role }}\n"
     "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
-    "{{ part.text if part.type == 'text' else 'MEDIUM' }}{% endfor %}{% endif %}"
+    "{{ part.text if part.type == 'text' else MEDIA[part.type] }}{% endfor %}{% endif %}"
     "<eos>\n{% endfor %}{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
 )
 _TEKKEN_TOKENS = {24: "[AUDIO]", 25: "[BEGIN_AUDIO]", 34: "[TRANSCRIBE]"}
@@ -41,14 +41,15 @@ def _trained() -> str:
     return tokenizer.to_str()
 
 
-def make_tokenizer(placeholder: str = "<image>", **extra_tokens: str) -> Any:
-    """Its template writes `placeholder`, made of `_MEDIA_TOKENS`, for each picture or clip."""
+def make_tokenizer(placeholder: str = "<image>", others: dict[str, str] | None = None, **extra_tokens: str) -> Any:
+    """Its template writes `placeholder`, made of `_MEDIA_TOKENS`, for each part whose type isn't among `others`."""
+    placeholders = dict.fromkeys(["image", "audio", "video"], placeholder) | (others or {})
     return transformers.TokenizersBackend(
         tokenizer_object=tokenizers.Tokenizer.from_str(_trained()),
         pad_token="<pad>",
         bos_token="<bos>",
         eos_token="<eos>",
-        chat_template=_TEMPLATE.replace("MEDIUM", placeholder),
+        chat_template=_TEMPLATE.replace("MEDIA", json.dumps(placeholders)),
         extra_special_tokens=extra_tokens,
     )
 
@@ -81,7 +82,7 @@ def _gemma3(config: Any, folder: Path) -> Any:
 
 
 def _llava(config: Any, folder: Path) -> Any:
-    tokenizer, side = make_tokenizer("<image>\\n"), config.vision_config.image_size
+    tokenizer, side = make_tokenizer("<image>\n"), config.vision_config.image_size
     config.image_token_id = tokenizer.convert_tokens_to_ids("<image>")
     images = transformers.CLIPImageProcessor(size={"shortest_edge": side}, crop_size=side)
     return transformers.LlavaProcessor(
@@ -95,13 +96,44 @@ def _llava(config: Any, folder: Path) -> Any:
 
 
 def _qwen3_vl(config: Any, folder: Path) -> Any:
-    tokenizer = make_tokenizer("<|vision_start|><|image_pad|><|vision_end|>")
+    video = {"video": "<|vision_start|><|video_pad|><|vision_end|>"}
+    tokenizer = make_tokenizer("<|vision_start|><|image_pad|><|vision_end|>", video)
     ids = tokenizer.convert_tokens_to_ids(["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"])
     config.image_token_id, config.video_token_id, config.vision_start_token_id, config.vision_end_token_id = ids
-    images = transformers.Qwen2VLImageProcessor(patch_size=config.vision_config.patch_size)
-    return transformers.Qwen3VLProcessor(
-        images, tokenizer, transformers.Qwen3VLVideoProcessor(), tokenizer.chat_template
+    shared = {"patch_size": config.vision_config.patch_size, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    images = transformers.Qwen2VLImageProcessor(size={"shortest_edge": 65536, "longest_edge": 16777216}, **shared)
+    videos = transformers.Qwen3VLVideoProcessor(size={"shortest_edge": 4096, "longest_edge": 25165824}, **shared)
+    return transformers.Qwen3VLProcessor(images, tokenizer, videos, tokenizer.chat_template)
+
+
+def _smolvlm(config: Any, folder: Path) -> Any:
+    pictures, side = _idefics3(config, folder), {"longest_edge": config.vision_config.image_size}
+    images = transformers.SmolVLMImageProcessor(size=dict(pictures.image_processor.size), max_image_size=side)
+    sampling = {"fps": 1, "max_frames": 64, "video_size": side}
+    videos = transformers.SmolVLMVideoProcessor(max_image_size=side, video_sampling=sampling)
+    tokenizer = make_tokenizer(others={"video": "<video>"})
+    return transformers.SmolVLMProcessor(images, tokenizer, videos, pictures.image_seq_len, tokenizer.chat_template)
+
+
+def _gemma4(config: Any, folder: Path) -> Any:
+    tokenizer = make_tokenizer(
+        others={"audio": "<|audio|>", "video": "<|video|>"},
+        image_token="<image>", boi_token="<start_of_image>", eoi_token="<end_of_image>",
+        audio_token="<|audio|>", boa_token="<|vision_start|>", eoa_token="<|vision_end|>",
+    )  # fmt: skip
+    parts = transformers.Gemma4AudioFeatureExtractor(), transformers.Gemma4ImageProcessor(), tokenizer
+    processor = transformers.Gemma4Processor(*parts, transformers.Gemma4VideoProcessor(), tokenizer.chat_template)
+    for name in ("image_token_id", "audio_token_id", "video_token_id"):
+        setattr(config, name, getattr(processor, name))
+    return processor
+
+
+def _lfm2_vl(config: Any, folder: Path) -> Any:
+    tokenizer = make_tokenizer(
+        image_start_token="<start_of_image>", image_end_token="<end_of_image>", image_thumbnail_token="<global-img>"
     )
+    config.image_token_id = tokenizer.convert_tokens_to_ids("<image>")
+    return transformers.Lfm2VlProcessor(transformers.Lfm2VlImageProcessor(), tokenizer, tokenizer.chat_template)
 
 
 def _granite_speech(config: Any, folder: Path) -> Any:
@@ -139,5 +171,5 @@ def _voxtral(config: Any, folder: Path) -> Any:
 
 _PROCESSORS = {
     "idefics3": _idefics3, "gemma3": _gemma3, "llava": _llava, "qwen3_vl": _qwen3_vl, "granite_speech": _granite_speech,
-    "voxtral": _voxtral,
+    "voxtral": _voxtral, "qwen3_5": _qwen3_vl, "smolvlm": _smolvlm, "gemma4": _gemma4, "lfm2_vl": _lfm2_vl,
 }  # fmt: skip

@@ -148,6 +148,24 @@ TINY: dict[str, Fields] = {
         },
     },
 }
+TINY["smolvlm2"] = TINY["smolvlm"] | {"model_type": "smolvlm"}
+TINY["qwen3.5-vision"] = {
+    "model_type": "qwen3_5",
+    "text_config": TINY["qwen3.5"],
+    "vision_config": {key: value for key, value in TINY["qwen3-vl"]["vision_config"].items() if "deep" not in key},
+}
+TINY["lfm2-vl"] = {
+    "model_type": "lfm2_vl",
+    "text_config": TINY["lfm2"],
+    "projector_hidden_size": 96,
+    "vision_config": {**_ENCODER, "model_type": "siglip2_vision_model", "num_patches": 256, "vision_use_head": False},
+}
+TINY["gemma4-multimodal"] = {
+    "model_type": "gemma4",
+    "text_config": TINY["gemma4"],
+    "vision_config": {**_ENCODER, "num_key_value_heads": 2, "head_dim": 32, "use_clipped_linears": True},
+    "audio_config": {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "output_proj_dims": 96},
+}
 
 # Architectures without a recipe, which take the generic path.
 GENERIC: dict[str, Fields] = {
@@ -229,10 +247,32 @@ FULL: dict[str, Fields] = {
         final_logit_softcapping=30.0,
     ),
 }
+FULL["qwen3.5-vision"] = {
+    "model_type": "qwen3_5",
+    "text_config": FULL["qwen3.5"],
+    "tie_word_embeddings": True,
+    "vision_config": {
+        "depth": 12,
+        "hidden_size": 768,
+        "intermediate_size": 3072,
+        "num_heads": 12,
+        "out_hidden_size": 1024,
+    },
+}
+FULL["gemma4-multimodal"] = {  # transformers' defaults for the towers are E2B's
+    "model_type": "gemma4",
+    "text_config": FULL["gemma4"],
+    "vision_config": {"use_clipped_linears": True},
+    "audio_config": {"use_clipped_linears": True},
+}
 
 # The recipe keys with which the tests export a tiny stand-in, where it needs more than a context of 256.
 EXPORT_OPTIONS: dict[str, dict[str, Any]] = {
-    "qwen3-vl": {"image_size": (64, 96)},
+    "qwen3-vl": {"context": 512, "image_tokens": 48},
+    "qwen3.5-vision": {"context": 512, "image_tokens": 48},
+    "lfm2-vl": {"context": 512, "image_tokens": 64},
+    "gemma4-multimodal": {"context": 512, "image_tokens": 70, "clip_seconds": 6},
+    "smolvlm2": {"context": 512},
     "voxtral": {"context": 2048},
     "granite-speech": {"context": 512, "clip_seconds": 6},
 }

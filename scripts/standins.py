@@ -95,9 +95,11 @@ def random_weight(name: str, like: Tensor, full: bool) -> Tensor:
     values = torch.randn(like.shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
     # A deep random network is chaotic unless, as in a trained one, attention is soft and each layer adds little.
     gain = 0.1 if full and re.search(r"(o_proj|out_proj|down_proj|fc2|w2|q_proj)\.|q_norm|post_\w+norm", name) else 1
+    if name.endswith(("_min", "_max")):  # the limits of a clipped layer, which in a tiny model have to bite
+        return (values * 0.1 + (8 if full else 2.5)) * (1 if name.endswith("_max") else -1)
     if like.dim() < 2:
         return gain * (values * 0.1 + (0 if name.endswith(("bias", "running_mean", "A_log")) else 1))
-    if "embed" in name and like.dim() == 2:
+    if ("embed" in name and like.dim() == 2) or name.endswith("embedding_table"):
         return values.mul_(0.04 if full else 0.12)
     gain *= 0.2 if "linear_attn.out_proj" in name else 1  # its normalized output magnifies any rounding
     return values.mul_(gain * like[0].numel() ** -0.5)

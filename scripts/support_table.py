@@ -4,7 +4,15 @@ from standin_shapes import TINY
 
 from etkit.spec.recipe import read, shipped
 
-REAL_WEIGHTS = {"smollm2", "smolvlm", "gpt2", "smollm3", "whisper", "minilm"}  # in the tests, or in docs/performance.md
+REAL_WEIGHTS = {
+    "smollm2",
+    "smolvlm",
+    "smolvlm2",
+    "gpt2",
+    "smollm3",
+    "whisper",
+    "minilm",
+}  # in the tests, or in docs/performance.md
 
 
 def table() -> str:

@@ -9,9 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+import av
+import numpy as np
 import soundfile
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
+from transformers.video_utils import load_video
 
 from etkit.backends.xnnpack.program import write_file
 from etkit.checkpoint.weights import attach, readers_of
@@ -73,6 +77,39 @@ def float_method(graph, folder):
     """The graph in a float32 .pte, as the runtime loads it."""
     write_file(folder / "a.pte", {"forward": graph}, Plan(Recipe(quantize="none"), [graph], [], folder))
     return load_program(folder / "a.pte").load_method("forward")
+
+
+def write_video(path, frames=24, rate=6, size=(160, 96), codec="libx264", rotation=0, seed=0, **options):
+    """A pan across a picture. With `rotation` it is stored on its side, as phones store it."""
+    width, height = size
+    scene = np.asarray(synthetic.picture(seed, 2 * width, height))
+    with av.open(path, "w", options=options) as container:
+        stream = container.add_stream(codec, rate=rate, pix_fmt="rgb24" if codec == "png" else "yuv420p")
+        stream.width, stream.height = size[::-1] if rotation % 180 else size
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for left in (number * width // frames for number in range(frames)):
+            pixels = np.rot90(scene[:, left : left + width], -rotation // 90).copy()
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
+        container.mux(stream.encode())
+    return path
+
+
+def templated(folder, *parts, **options):
+    """A turn as the processor in `folder` makes it, from the files themselves, with nothing of etkit's."""
+    content = [{"type": kind, kind: str(value) if isinstance(value, Path) else value} for kind, value in parts]
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    with mock.patch.object(transformers.BaseVideoProcessor, "fetch_videos", _fetch_videos):
+        return processor.apply_chat_template(
+            [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=True, return_dict=True,
+            return_tensors="pt", processor_kwargs=options,
+        )  # fmt: skip
+
+
+def _fetch_videos(processor, files, sample_indices_fn):
+    """transformers' own reader for PyAV, in place of its default, which needs another package."""
+    videos = [load_video(file, backend="pyav", sample_indices_fn=sample_indices_fn) for file in files]
+    return [list(column) for column in zip(*videos, strict=True)]
 
 
 def write_sound(path, seconds, seed=0):

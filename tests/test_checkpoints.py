@@ -64,7 +64,7 @@ def test_the_text_model_of_a_checkpoint_with_towers(name, model_type, towers, or
     whole.lm_head.load_state_dict(original(name).lm_head.state_dict())
     whole.save_pretrained(tmp_path / "m"), make_tokenizer().save_pretrained(tmp_path / "m")
     with mock.patch("etkit.checkpoint.model._converted", side_effect=AssertionError("loaded whole")):
-        assert_same_generation(exported(tmp_path / "m", tmp_path), whole, PROMPT)
+        assert_same_generation(exported(tmp_path / "m", tmp_path, encoders="none"), whole, PROMPT)
 
 
 def test_pickled_weights(standin, original, tmp_path):

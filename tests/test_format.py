@@ -20,7 +20,7 @@ from etkit.spec.recipe import Recipe, read
 RELEASE = "acdece9"  # it writes format 1
 KINDS = {
     "text": ("llama3", {"quantize": "int4"}),
-    "vision": ("qwen3-vl", {"quantize": "int8", "image_size": [64, 96]}),
+    "vision": ("qwen3-vl", {"quantize": "int8", "image_size": [256, 288]}),
     "split": ("smolvlm", {"quantize": "none", "split": True}),
     "audio": ("granite-speech", {"quantize": "int8", "clip_seconds": 6}),
     "recurrent": ("lfm2", {"quantize": "int8"}),
@@ -80,7 +80,7 @@ def release(tmp_path_factory, standin):
         pytest.skip(f"This copy of the repository doesn't have the commit {RELEASE}.")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(folder)
-    synthetic.picture(0, 96, 64).save(folder / "a.png")
+    synthetic.picture(0, 288, 256).save(folder / "a.png")
     soundfile.write(folder / "a.wav", synthetic.sound(0, 2, 16000), 16000, "FLOAT")
     jobs = {kind: (str(standin(name)), options) for kind, (name, options) in KINDS.items()}
     outcome = python("-c", EXPORT, json.dumps(jobs), cwd=folder, env=os.environ | {"PYTHONPATH": str(folder)})

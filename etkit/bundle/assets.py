@@ -7,6 +7,7 @@ from typing import Any
 
 import transformers
 
+from etkit.checkpoint.processors import without_lengths
 from etkit.errors import UnsupportedError
 
 _DROPPED_KEYS = {
@@ -36,7 +37,7 @@ def save_assets(folder: Path, model: Any, processor: Any) -> str:
             **processor.special_tokens_map,
         )
         name = type(processor).__name__
-    processor.save_pretrained(folder)
+    without_lengths(processor).save_pretrained(folder)
     if spellings := getattr(getattr(processor, "tokenizer", None), "english_spelling_normalizer", None):
         (folder / "normalizer.json").write_text(
             json.dumps(spellings)

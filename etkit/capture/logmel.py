@@ -15,16 +15,20 @@ _FLOOR = 1e-10
 _RANGE = 8.0  # decades below the loudest value that are kept
 
 
+def fourier(window: Tensor, size: int) -> Tensor:
+    """The matrix that gives a frame's real parts, and then its imaginary ones. Frames are padded to `size`."""
+    angles = 2 * torch.pi / size * torch.outer(torch.arange(size // 2 + 1), torch.arange(len(window))).double()
+    return (torch.cat([angles.cos(), angles.sin()]) * window).float()
+
+
 def log_mel(samples: Tensor, window: Tensor, hop: int, filters: Tensor, frames: int) -> Tensor:
     """Features [frames, mels] of samples [n], as Whisper scales them. `filters` is [frequencies, mels].
 
     The floor follows the loudest of all frames, so a clip has to be taken whole and not chunk by chunk.
     """
     size = len(window)
-    angles = 2 * torch.pi / size * torch.outer(torch.arange(size // 2 + 1), torch.arange(size)).double()
-    fourier = (torch.cat([angles.cos(), angles.sin()]) * window).float()
     centred = F.pad(samples[None], (size // 2, size // 2), mode="reflect")[0]
-    power = F.linear(centred.unfold(0, size, hop)[:frames], fourier).square()
+    power = F.linear(centred.unfold(0, size, hop)[:frames], fourier(window, size)).square()
     logs = F.linear(power, filters.float().T.repeat(1, 2)).clamp(min=_FLOOR).log() / torch.tensor(10.0).log()
     return (torch.maximum(logs, logs.max().reshape(1, 1) - _RANGE) + 4) / 4
 

@@ -53,7 +53,7 @@ class Methods:
 def trace_methods(family: Family, tokens: int) -> Methods:
     """Every method of a language model. `tokens` is the size of the tokenizer."""
     context = _context(family)
-    encoders = family.encoders(context) if isinstance(family, Multimodal) else []
+    encoders = _chosen_encoders(family, context)
     media = [encoder.medium for encoder in encoders]
     for medium in media:
         _require_room(context, medium)
@@ -61,7 +61,8 @@ def trace_methods(family: Family, tokens: int) -> Methods:
     decoder = trace_decoder(family, context, length, tokens)
     methods = Methods({}, {}, {}, _limits(family, decoder, context, length), media)
     if isinstance(family, Multimodal):
-        methods.decoder["token_embedding"] = _trace_embedding(family, length)
+        embedding = Function(family.embed, IDS, {LENGTH: range(1, length + 1)})
+        methods.decoder["token_embedding"] = _trace_function(family, embedding)
     methods.decoder[decoder_method(media)] = decoder
     for encoder in encoders:
         methods.encoders[encoder.medium.method] = _trace_encoder(family, encoder)
@@ -100,12 +101,12 @@ def covering(logits: Tensor, tokens: int) -> Tensor:
     return F.pad(logits, (0, missing), value=_NEVER_SAMPLED) if missing > 0 else logits
 
 
-def _trace_embedding(family: Multimodal, length: int) -> Graph:
-    def embed(input_ids: Tensor) -> Tensor:
-        embeddings = family.model.get_input_embeddings()(input_ids)
-        return F.pad(embeddings, (0, family.extra_channels)) if family.extra_channels else embeddings
-
-    return _trace_function(family, Function(embed, IDS, {LENGTH: range(1, length + 1)}))
+def _chosen_encoders(family: Family, context: int) -> list[Encoder]:
+    recipe, offered = family.recipe, family.encoders(context) if isinstance(family, Multimodal) else []
+    encoders = [encoder for encoder in offered if recipe.wants(encoder.medium.modality)]
+    if not encoders and recipe.encoders in ("vision", "audio"):
+        raise UsageError(f"This model has no {recipe.encoders} encoder.", "Leave out --encoders.")
+    return encoders
 
 
 def _trace_encoder(family: Family, encoder: Encoder) -> Graph:
@@ -121,7 +122,7 @@ def _trace_encoder(family: Family, encoder: Encoder) -> Graph:
 
 def _trace_function(family: Family, function: Function) -> Graph:
     with traceable(family):
-        return trace(function.call, [function.input], function.sizes, family.model)
+        return trace(function.call, [function.input, *function.further_inputs], function.sizes, family.model)
 
 
 @contextlib.contextmanager

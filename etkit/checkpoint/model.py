@@ -70,7 +70,7 @@ def from_loaded(model: Any, known: KnownLoading, processor: Any, dtype: torch.dt
     """A checkpoint that reads the weights of a model in memory, and changes nothing of it."""
     if processor is None:
         raise UsageError("A loaded model needs its tokenizer or processor.", "Pass it as `processor=`.")
-    kind, loading = type(model).__name__, known(model.config.model_type) or Loading()
+    kind, loading = type(model).__name__, known(model.config.to_dict()) or Loading()
     refuse_other_kinds(model.config.to_dict() | {"architectures": [kind]}, kind, loading)
     if not model.can_generate():
         raise UnsupportedError(f"A {kind} has no head for generating text.", "Load it with AutoModelForCausalLM.")

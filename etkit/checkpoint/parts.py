@@ -34,7 +34,7 @@ class Loading:
     task: Task = GENERATION
 
 
-KnownLoading = Callable[[str | None], Loading | None]  # of a `model_type` that has a family
+KnownLoading = Callable[[dict[str, Any]], Loading | None]  # of a config whose `model_type` has a family
 
 
 @dataclass(frozen=True)
@@ -76,9 +76,9 @@ def find_parts(
     return replace(parts, sentences=read_sentences(named))
 
 
-def _as_embedder(model_type: str | None) -> Loading:
+def _as_embedder(config: dict[str, Any]) -> Loading:
     """Of an encoder-decoder, an embedder has only the encoder."""
-    has_decoder = model_type in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+    has_decoder = config.get("model_type") in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
     return Loading("AutoModelForTextEncoding" if has_decoder else "AutoModel", task=EMBEDDING)
 
 
@@ -157,7 +157,7 @@ def _loading(source: Source, known: KnownLoading, trust_remote_code: bool) -> Lo
     """Refuses a model that etkit can't export."""
     fields = _config(source)
     model_type = fields.get("model_type")
-    loading = known(model_type)
+    loading = known(fields)
     refuse_other_kinds(fields, source.name, loading)
     is_foreign = model_type not in CONFIG_MAPPING_NAMES and "auto_map" in fields
     if loading and (trust_remote_code or not is_foreign):

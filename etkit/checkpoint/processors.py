@@ -9,6 +9,7 @@ from transformers import AutoProcessor, AutoTokenizer, PreTrainedTokenizerBase, 
 from etkit.checkpoint.parts import Loading, Parts
 from etkit.checkpoint.source import Source
 from etkit.errors import EtkitError, UsageError, first_line, require_type
+from etkit.spec.tasks import GENERATION
 
 _JSON_FILES = ("tokenizer.json", "tokenizer_config.json", "processor_config.json", "preprocessor_config.json")
 _SAVE_IT = "Save the model's tokenizer or processor into the same folder."
@@ -22,11 +23,22 @@ def given_processor(processor: Any, loading: Loading) -> Any:
         processor = processor.tokenizer
     else:
         require_type("processor", processor, PreTrainedTokenizerBase, "the model's tokenizer")
-    return copy.deepcopy(processor)
+    return without_lengths(copy.deepcopy(processor))
+
+
+def without_lengths(processor: Any) -> Any:
+    """A tokenizer keeps how its last call padded and cut, and a processor then does the same to sounds."""
+    tokenizer = processor.tokenizer if isinstance(processor, ProcessorMixin) else None
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        backend.no_padding()
+        backend.no_truncation()
+        for key in ("max_length", "pad_to_multiple_of"):
+            processor.tokenizer.init_kwargs.pop(key, None)
+    return processor
 
 
 def read_processor(parts: Parts, config: Any) -> Any:
-    processor = _from_folders(parts, config)
+    processor = without_lengths(_from_folders(parts, config))
     if parts.sentences and parts.sentences.is_lowercased:
         backend = processor.backend_tokenizer
         if not backend.normalizer or backend.normalizer.normalize_str("A") != backend.normalizer.normalize_str("a"):
@@ -47,6 +59,8 @@ def _from_folders(parts: Parts, config: Any) -> Any:
                 if source.files([name]):
                     source.read_json(name)  # names the one that is damaged
             remedy = "Install that package." if isinstance(error, ImportError) else _SAVE_IT
+            if loader is AutoProcessor and parts.loading.task == GENERATION:
+                remedy += " For its text model alone, try --encoders none."
             cause = f"Can't load the tokenizer or processor of {source.name}: {first_line(error)}."
             raise EtkitError(cause, remedy) from error
 

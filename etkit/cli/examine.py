@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from etkit.cli.export import Base, TrustRemoteCode
 from etkit.cli.output import describe_closeness, describe_fidelity, describe_memory, say, say_json, say_table
-from etkit.cli.run import AsJson, Bundle, Clips, Images
+from etkit.cli.run import AsJson, Bundle, Clips, Detail, Images, Videos
 from etkit.errors import UsageError
 
 if TYPE_CHECKING:
@@ -30,6 +30,8 @@ def verify(
     ] = None,
     image: Images = None,
     audio: Clips = None,
+    video: Videos = None,
+    detail: Detail = "high",
     steps: Annotated[
         int | None, Option(min=1, help="Tokens to generate for each prompt. [default: 48; 64 for yours]")
     ] = None,
@@ -49,8 +51,9 @@ def verify(
 
     with progress.shown():
         verdict = verifying.verify(
-            bundle, model, base=base, prompts=prompt or [], images=image or [], audio=audio or [], steps=steps,
-            text=text, max_tokens=max_tokens, report=report, stock=not no_stock, trust_remote_code=trust_remote_code,
+            bundle, model, base=base, prompts=prompt or [], images=image or [], audio=audio or [], videos=video or [],
+            detail=detail, steps=steps, text=text, max_tokens=max_tokens, report=report, stock=not no_stock,
+            trust_remote_code=trust_remote_code,
         )  # fmt: skip
     figures: Any = verdict.to_dict()
     if as_json:

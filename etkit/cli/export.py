@@ -29,6 +29,9 @@ def export(
     backend: Annotated[
         Literal["xnnpack", "pt2"] | None, Option(help="Loading a pt2 bundle can run pickled code.")
     ] = None,
+    encoders: Annotated[
+        Literal["all", "vision", "audio", "none"] | None, Option(help="Which of the model's encoders. [default: all]")
+    ] = None,
     split: Annotated[bool, Option("--split", help="Write each encoder to a .pte of its own.")] = False,
     calibration: Annotated[str | None, Option(help="For int4: your text or JSONL file, or 'none'.")] = None,
     dtype: Annotated[Literal["float32", "float16", "bfloat16"] | None, Option(help="For pt2.")] = None,
@@ -44,6 +47,7 @@ def export(
 
     options = {"quantize": quantize, "context": context, "backend": backend, "calibration": calibration, "dtype": dtype}
     options |= {"revision": revision, "base": base, "split": split or None, "stateless": stateless or None}
+    options |= {"encoders": encoders}
     resolve(recipe, model=model, **options)  # a wrong call is answered before the slow imports
 
     from etkit import exporter

@@ -24,7 +24,7 @@ for command in (
     examine.bench,
     examine.inspect,
 ):
-    app.command()(command)
+    app.command(cls=run.InOrder if command is run.generate else None)(command)
 
 
 @app.callback()

@@ -3,9 +3,10 @@
 import dataclasses
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
+from typer.core import TyperCommand
 
 from etkit.cli.output import note, say, say_json, write
 from etkit.errors import UsageError
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 Bundle = Annotated[Path, Argument(help="A bundle's folder. Loading a pt2 bundle can run pickled code.")]
 Images = Annotated[list[Path] | None, Option("--image", help="A picture. Repeat it for more.")]
 Clips = Annotated[list[Path] | None, Option("--audio", help="A recording. Repeat it for more.")]
+Videos = Annotated[list[Path] | None, Option("--video", help="A video, without its sound. Repeat it for more.")]
+Detail = Annotated[Literal["high", "low"], Option(help="With low, a picture is one small tile, for a quick answer.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 MaxNewTokens = Annotated[int, Option(min=1, help="The longest reply.")]
 System = Annotated[str | None, Option(help="A system message.")]
@@ -27,7 +30,8 @@ RepetitionPenalty = Annotated[float | None, Option(help="Above 1, tokens that ha
 Seed = Annotated[int | None, Option(help="Make sampling repeatable.")]
 
 _CHAT_HELP = (
-    "Type a message. /image FILE and /audio FILE attach to the next one, /reset starts again, /quit or Ctrl-D ends."
+    "Type a message. /image FILE, /audio FILE, /video FILE and /text WORDS go before the next one, in their order.\n"
+    "/reset starts again, and /quit or Ctrl-D ends."
 )
 _CUT_SHORT = {
     "length": "The reply reached --max-new-tokens.",
@@ -36,12 +40,25 @@ _CUT_SHORT = {
 }
 
 
+class InOrder(TyperCommand):
+    """Notes the order of its options, each time that one is given."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.meta["order"] = [option.name for option in self.make_parser(ctx).parse_args(list(args))[2]]
+        return super().parse_args(ctx, args)
+
+
 def generate(
+    context: Context,
     bundle: Bundle,
-    prompt: Annotated[str | None, Option(help="The user's message.")] = None,
+    prompt: Annotated[
+        list[str] | None, Option(help="The user's message, after the media. Repeat it to put texts among them.")
+    ] = None,
     prompt_file: Annotated[Path | None, Option(help="A file with the message.")] = None,
     image: Images = None,
     audio: Clips = None,
+    video: Videos = None,
+    detail: Detail = "high",
     system: System = None,
     max_new_tokens: MaxNewTokens = 256,
     raw: Annotated[bool, Option("--raw", help="Leave out the chat template.")] = False,
@@ -53,9 +70,9 @@ def generate(
     as_json: AsJson = False,
 ) -> None:
     """Print a reply to one prompt: greedy, unless a sampling option is given."""
-    if prompt is not None and prompt_file:
+    if prompt and prompt_file:
         raise UsageError("--prompt and --prompt-file are both given.", "Give one of them.")
-    if not (prompt_file or image or audio or (prompt or "").strip()):
+    if not (prompt_file or image or audio or video or "".join(prompt or []).strip()):
         raise UsageError("The prompt is empty.", "Pass --prompt TEXT or --prompt-file FILE.")
     if raw and system:
         raise UsageError("--system needs the chat template, which --raw leaves out.", "Give one of them.")
@@ -64,17 +81,29 @@ def generate(
     from etkit.inputs.messages import Message
 
     prompter = model.prompter
-    text = prompter.read_text(prompt_file) if prompt_file else prompt or ""
-    media = prompter.read(image or [], audio or [])
-    turns = [*([Message("system", system)] if system else []), Message("user", text, media)]
-    inputs = prompter.raw(text, media) if raw else prompter.chat(turns)
+    texts = [prompter.read_text(prompt_file)] if prompt_file else prompt or []
+    given = {"image": image or [], "audio": audio or [], "video": video or [], "prompt": texts}
+    turn = prompter.message(_in_order(given, context.meta["order"]), detail)
+    if raw:
+        inputs = prompter.raw("".join(texts), turn.media, detail)
+    else:
+        inputs = prompter.chat([Message("system", system), turn] if system else [turn])
     options = _sampling(seed, temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=repetition_penalty)
     finish_reply(model.reply(inputs, None if as_json else write, max_new_tokens=max_new_tokens, **options), as_json)
+
+
+def _in_order(given: dict[str, list[Any]], order: list[str]) -> list[tuple[str, Any]]:
+    """A message's parts as their options were given, except that a single text goes last."""
+    if len(given["prompt"]) == 1:
+        order = [*(name for name in order if name != "prompt"), "prompt"]
+    values = {name: iter(own) for name, own in given.items()}
+    return [("text" if name == "prompt" else name, next(values[name])) for name in order if name in values]
 
 
 def chat(
     bundle: Bundle,
     system: System = None,
+    detail: Detail = "high",
     max_new_tokens: MaxNewTokens = 512,
     temperature: Temperature = None,
     top_k: TopK = None,
@@ -87,22 +116,23 @@ def chat(
     model = load_bundle(bundle)
     conversation = model.chat(system)
     options = _sampling(seed, temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=repetition_penalty)
-    attached: dict[str, list[Any]] = {"images": [], "audio": []}
+    options["max_new_tokens"] = max_new_tokens
+    waiting: list[Any] = []  # the parts that go before the next message
     note(_CHAT_HELP)
     while (line := _next_line()) not in (None, "/quit"):
-        command, _, name = (line or "").partition(" ")
+        command, _, rest = (line or "").partition(" ")
         try:
-            if command in ("/image", "/audio"):
-                kind = "images" if command == "/image" else "audio"
-                attached[kind] += model.prompter.read(**{kind: [name.strip().strip("\"'")]})
+            if command in ("/image", "/audio", "/video"):
+                kind = command.removeprefix("/")
+                [attachment] = model.prompter.reader.read([(kind, rest.strip().strip("\"'"))], detail)
+                waiting.append({"type": kind, kind: attachment})
+            elif command == "/text":
+                waiting.append(rest)
             elif line == "/reset":
-                conversation, attached = model.chat(system), {"images": [], "audio": []}
+                conversation, waiting = model.chat(system), []
             elif line:
-                files, attached = attached, {"images": [], "audio": []}
-                reply = conversation.send(
-                    line, files["images"], files["audio"], write, max_new_tokens=max_new_tokens, **options
-                )
-                _end_reply(reply)
+                parts, waiting = [*waiting, line], []
+                _end_reply(conversation.send(parts, on_text=write, detail=detail, **options))
         except UsageError as error:
             note(f"Error: {error}")
         except KeyboardInterrupt:

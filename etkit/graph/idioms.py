@@ -152,6 +152,12 @@ def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
     return x.clamp(min=0) + torch.log1p(torch.exp(x.abs() * -beta)) / beta
 
 
+@rewrites(aten.clamp.Tensor)
+def _clamp(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    x = x if low is None else torch.maximum(x, low)
+    return x if high is None else torch.minimum(x, high)
+
+
 @rewrites(aten.glu.default)
 def _glu(x: Tensor, dim: int = -1) -> Tensor:
     value, gate = x.chunk(2, dim)
@@ -188,6 +194,8 @@ def _convolution(
         return _convolution_over_time(x, weight, bias, stride[0], padding[0], depthwise=groups > 1)
     if groups == 1 and list(stride) == kernel and not any(padding):
         return _convolution_over_patches(x, weight, bias)
+    if groups == 1 and len(kernel) == 2:
+        return _convolution_over_area(x, weight, bias, stride, padding)
     return NotImplemented
 
 
@@ -197,12 +205,28 @@ def _convolution_over_time(
     rows = x.transpose(1, 2)  # [B, T, channels]
     if padding:
         rows = F.pad(rows, (0, 0, padding, padding))
-    width = weight.shape[2]
-    taps = [rows[:, tap : rows.shape[1] - (width - 1 - tap) : stride] for tap in range(width)]
+    taps = _taps(rows, 1, weight.shape[2], stride)
     if not depthwise:
         return F.linear(torch.cat(taps, -1), weight.transpose(1, 2).flatten(1), bias).transpose(1, 2)
     terms = [tap * weight[:, 0, index] for index, tap in enumerate(taps)] + ([] if bias is None else [bias])
     return sum(terms[1:], terms[0]).transpose(1, 2)
+
+
+def _convolution_over_area(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Sequence[int]
+) -> Tensor:
+    """A linear layer for each row of the kernel, which needs less memory than one for all."""
+    pixels = F.pad(x.permute(0, 2, 3, 1), (0, 0, padding[1], padding[1], padding[0], padding[0]))
+    terms = []
+    for row, lines in enumerate(_taps(pixels, 1, weight.shape[2], stride[0])):
+        windows = torch.cat(_taps(lines, 2, weight.shape[3], stride[1]), -1)
+        terms.append(F.linear(windows, weight[:, :, row].transpose(1, 2).flatten(1), None if row else bias))
+    return sum(terms[1:], terms[0]).permute(0, 3, 1, 2)
+
+
+def _taps(x: Tensor, axis: int, width: int, stride: int) -> list[Tensor]:
+    """What each tap of a kernel meets along `axis`."""
+    return [aten.slice(x, axis, tap, x.shape[axis] - (width - 1 - tap), stride) for tap in range(width)]
 
 
 def _convolution_over_patches(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -80,7 +80,7 @@ class Sizes(ShapeEnv):
     def check(self) -> set[Size]:
         """Refuse unless what was decided since the last check holds. Returns the sizes that have a branch for 1."""
         guards = [guard.expr for guard in self.guards[self._guards_checked :]]
-        torchs = {guard for guard in guards if not (isinstance(guard, sympy.Ne) and guard.rhs == 1)}
+        torchs = {guard for guard in guards if not _rules_out_one(guard)}
         models, tracers = self._decisions["model"], self._decisions["tracer"]
         self._decisions, self._guards_checked = {"model": set(), "tracer": set()}, len(self.guards)
         for condition in [*self._broken(tracers, least=1), *self._broken(models | torchs, least=2)]:
@@ -109,6 +109,13 @@ class Sizes(ShapeEnv):
         bounds = {size: int(values[-1]) for size, values in self._values.items()}
         dims.evaluate(dim, bounds)  # refuses now what a backend couldn't compute
         return dim
+
+
+def _rules_out_one(guard: Any) -> bool:
+    """That a size is not 1, in any of PyTorch's spellings."""
+    if not isinstance(guard, sympy.Ne):
+        return isinstance(guard, sympy.GreaterThan) and guard.rhs == 2
+    return guard.rhs == 1 or (guard.rhs == 0 and type(guard.lhs).__name__ == "Mod" and guard.lhs.args[0] == 1)
 
 
 def _decision(expression: Any, result: Any) -> Any:

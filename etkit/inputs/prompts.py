@@ -1,19 +1,20 @@
 """From what a user says and attaches to the processor's output."""
 
 import contextlib
-import math
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from etkit.errors import EtkitError, UsageError, first_line, require_type
+from PIL import Image
+
+from etkit.errors import UsageError, require_type
 from etkit.inputs import adapters
-from etkit.inputs.messages import Attachment, Inputs, Message, as_list
-from etkit.inputs.pictures import read_image
-from etkit.inputs.sounds import read_audio
+from etkit.inputs.attachments import Reader, processor_blamed
+from etkit.inputs.messages import Attachment, Detail, Inputs, Message, Part, Source, media_sources
 from etkit.inputs.stitching import Prompt
 from etkit.inputs.units import read_prompt
-from etkit.spec.media import Medium, Modality
+from etkit.spec.media import Medium
 from etkit.text import read_text
 
 CHARACTERS_PER_POSITION = 100  # no prompt that fits the context is longer than this many characters for each position
@@ -25,62 +26,47 @@ class Prompter:
         self.adapter = adapters.find(processor)(processor)
         self.tokenizer, self.has_template = self.adapter.tokenizer, self.adapter.has_template
         self.tells_date = any("strftime_now" in str(part.chat_template) for part in (processor, self.tokenizer))
+        self.reader = Reader(self.adapter, media, context)
 
-    def medium(self, modality: Modality) -> Medium:
-        for medium in self.media:
-            if medium.modality == modality:
-                return medium
-        raise UsageError(
-            f"This bundle has no {modality} encoder.", f"Leave out the {modality}, or use a model that takes it."
-        )
-
-    def read(self, images: Any = (), audio: Any = ()) -> list[Attachment]:
+    def read(self, images: Any = (), audio: Any = (), videos: Any = ()) -> list[Any]:
         """Open a message's files."""
-        given: dict[Modality, list[Any]] = {"image": as_list(images), "audio": as_list(audio)}
-        wanted = [(self.medium(modality), sources) for modality, sources in given.items() if sources]
-        return [attachment for medium, sources in wanted for attachment in self.read_as(medium, sources)]
+        return self.reader.read(media_sources(images, audio, videos), "high")
 
-    def read_as(self, medium: Medium, sources: Sequence[Any]) -> list[Attachment]:
-        if medium.variable_axis is None:
-            self._check_room(len(sources) * medium.tokens_per_unit)
-        if medium.audio:
-            return _read_clips(sources, medium)
-        pictures = [self.adapter.fitted(read_image(source), medium) for source in sources]
-        self._check_room(self.adapter.count_tiles(pictures) * medium.tokens_per_unit)  # before they take memory
-        return list(pictures)
+    def message(self, sources: Sequence[Source], detail: Detail = "high", role: str = "user") -> Message:
+        """A turn of texts and files, in their order."""
+        parts: list[Part] = []
+        text = ""
+        for part in self.reader.read(sources, detail):
+            if isinstance(part, str):
+                text += part
+            else:
+                parts += [text, part] if text else [part]
+                text = ""
+        return Message(role, text, parts, detail=detail)
 
     def read_text(self, path: Path) -> str:
         """A prompt in a file, without the blank lines that editors leave around it."""
         text = read_text(path, self._context * CHARACTERS_PER_POSITION + 1)
-        self._check_room(len(text) / CHARACTERS_PER_POSITION)
+        self.reader.require_room(len(text) / CHARACTERS_PER_POSITION)
         if not text.strip():
             raise UsageError(f"{path} is empty.", "Write the prompt into it.")
         return text.strip("\n")
 
-    def chat(
-        self,
-        messages: Sequence[Message],
-        *,
-        reply: bool = True,
-        tools: Any = None,
-        clock: str = "",
-        one_unit: bool = False,
-    ) -> Inputs:
+    def chat(self, messages: Sequence[Message], *, reply: bool = True, tools: Any = None, clock: str = "") -> Inputs:
         """A conversation through the chat template, up to the reply's start if `reply`.
 
-        `clock` is from `etkit.inputs.dates`. With `one_unit`, no picture is cut into tiles.
+        `clock` is from `etkit.inputs.dates`.
         """
         if not self.has_template:  # a base model continues the text
-            text = "".join(map(self.adapter.with_placeholders, messages))
-            return self.raw(text, [attachment for message in messages for attachment in message.media])
+            return self._untemplated("".join(map(self.adapter.with_placeholders, messages)), messages)
         template = clock + self.adapter.template(tools) if clock and self.tells_date else None
-        with self._checked("".join(message.text for message in messages)):
-            return self.adapter.chat(messages, adapters.ChatOptions(reply, tools, template, one_unit))
+        with self._checked("".join(part for message in messages for part in message.parts if isinstance(part, str))):
+            messages, keywords = self._for_processor(messages)
+            return self.adapter.chat(messages, adapters.ChatOptions(reply, tools, template, keywords))
 
-    def raw(self, text: str, media: Sequence[Attachment] = ()) -> Inputs:
+    def raw(self, text: str, media: Sequence[Attachment] = (), detail: Detail = "high") -> Inputs:
         """Text as it is, with the model's own placeholder where each of `media` goes."""
-        with self._checked(text):
-            return self.adapter.raw(text, media)
+        return self._untemplated(text, [Message("user", text, list(media), detail=detail)])
 
     def transcription(self, source: Any, language: str | None) -> Inputs:
         """The request for a recording's transcript."""
@@ -92,38 +78,32 @@ class Prompter:
         """A processor's output, checked, and with its media matched to their placeholders."""
         return read_prompt(inputs, self.media, self.adapter)
 
-    def _check_room(self, positions: float) -> None:
-        if positions > self._context:
-            raise UsageError(
-                f"The prompt is too long for this bundle's context of {self._context:,} positions.",
-                "Shorten it, or export with a larger --context.",
-            )
+    def _untemplated(self, text: str, messages: Sequence[Message]) -> Inputs:
+        with self._checked(text):
+            messages, keywords = self._for_processor(messages)
+            return self.adapter.raw(text, [item for message in messages for item in message.media], keywords)
+
+    def _for_processor(self, messages: Sequence[Message]) -> tuple[Sequence[Message], dict[str, Any]]:
+        """A processor's options hold for all pictures. So where one has low detail, each is resized beforehand."""
+
+        def resized(part: Part, detail: Detail) -> Part:
+            is_picture = isinstance(part, Image.Image)
+            return self.adapter.resized(part, self.reader.medium("image"), detail) if is_picture else part
+
+        keywords = self.adapter.video_keywords([item for message in messages for item in message.media])
+        if any(turn.detail == "low" and isinstance(item, Image.Image) for turn in messages for item in turn.media):
+            messages = [
+                dataclasses.replace(turn, before=[resized(part, turn.detail) for part in turn.before])
+                for turn in messages
+            ]
+            keywords |= self.adapter.resized_keywords
+        return messages, keywords
 
     @contextlib.contextmanager
     def _checked(self, text: str) -> Iterator[None]:
-        self._check_room(len(text) / CHARACTERS_PER_POSITION)
-        try:
+        self.reader.require_room(len(text) / CHARACTERS_PER_POSITION)
+        with processor_blamed():
             yield
-        except EtkitError:
-            raise
-        except Exception as error:  # templates and processors raise whatever they like
-            raise UsageError(
-                f"The model's processor rejects this prompt: {first_line(error)}.", "Change the prompt or its media."
-            ) from error
-
-
-def _read_clips(sources: Sequence[Any], medium: Medium) -> list[Attachment]:
-    audio = medium.audio
-    assert audio is not None
-    clips = [read_audio(source, audio.sample_rate, audio.max_seconds) for source in sources]
-    units = sum(math.ceil(len(clip) / (audio.sample_rate * audio.unit_seconds)) for clip in clips)
-    if medium.variable_axis is None and units * audio.unit_seconds > audio.max_seconds:
-        raise UsageError(
-            f"These clips, each rounded up to {audio.unit_seconds} s, "
-            f"are longer than the {audio.max_seconds} s that this bundle takes.",
-            "Give fewer, or export with a larger --context.",
-        )
-    return list(clips)
 
 
 def _request_in_words(clip: Attachment, language: str | None) -> Message:

@@ -10,7 +10,8 @@ from typing import IO, Any
 import numpy as np
 from torch import Tensor
 
-from etkit.errors import UsageError, first_line, require_type
+from etkit.errors import UsageError, require_type
+from etkit.inputs.containers import open_container, reason
 
 _BLOCK_SECONDS = 30
 _LOUDEST = 16  # floats past it are on the scale of integers
@@ -67,7 +68,7 @@ class Recording:
 
     def _of_file(self, path: Path) -> Iterator[np.ndarray]:
         frames, count = [], 0
-        with _explained(path), path.open("rb") as file, contextlib.suppress(_Padded), _container(file) as container:
+        with _explained(path), path.open("rb") as file, contextlib.suppress(_Padded), open_container(file) as container:
             self.seconds = container.duration and container.duration / 1e6
             for frame in _frames(container, self._rate):
                 frames.append(frame)
@@ -122,13 +123,6 @@ def _as_floats(samples: np.ndarray) -> np.ndarray:
     return (samples / half - (samples.dtype.kind == "u")).astype(np.float32)
 
 
-def _container(file: IO[bytes]) -> Any:
-    import av
-
-    # A playlist could otherwise make FFmpeg open other files and addresses.
-    return av.open(file, "r", container_options={"protocol_whitelist": "none"})
-
-
 def _frames(container: Any, rate: int) -> Iterator[Any]:
     """The sound's frames at `rate`. Raises _Padded after the last, if the file goes on with something else."""
     import av
@@ -155,7 +149,7 @@ def _first_frames(file: IO[bytes], rate: int, limit: int) -> list[Any]:
     """Up to a little more than `limit` samples."""
     frames, count = [], 0
     try:
-        with _container(file) as container:
+        with open_container(file) as container:
             for frame in _frames(container, rate):
                 frames.append(frame)
                 count += frame.samples
@@ -195,14 +189,5 @@ def _explained(path: Path, limit: str = "") -> Iterator[None]:
     try:
         yield
     except (OSError, av.FFmpegError, IndexError, ValueError) as error:
-        raise UsageError(
-            f"Can't read the audio {path}: {_reason(path, error)}.", f"Give a WAV, FLAC, MP3, OGG or M4A file{limit}."
-        ) from error
-
-
-def _reason(path: Path, error: Exception) -> str:
-    if isinstance(error, IndexError):
-        return "it has no sound track"
-    if path.is_file() and not path.stat().st_size:
-        return "it is empty"
-    return getattr(error, "strerror", None) or first_line(error)
+        cause = f"Can't read the audio {path}: {reason(path, error, 'sound')}."
+        raise UsageError(cause, f"Give a WAV, FLAC, MP3, OGG or M4A file{limit}.") from error

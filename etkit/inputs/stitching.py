@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from etkit.spec.media import Medium
+from etkit.spec.media import Medium, placeholder_ids
 
 Method = Callable[..., Tensor]  # of a bundle, as a function
 
@@ -27,7 +27,7 @@ class Unit:
 @dataclass
 class Prompt:
     input_ids: Tensor  # [S]
-    units: list[Unit]
+    units: list[Unit]  # in order
 
     def followed_by(self, tokens: Sequence[Hashable]) -> "Prompt":
         return Prompt(torch.cat([self.input_ids, torch.tensor(tokens, dtype=torch.int64)]), self.units)
@@ -56,7 +56,7 @@ def cut_before(position: int, units: Sequence[Unit]) -> int:
 
 
 def is_placeholder(ids: Tensor, media: Sequence[Medium]) -> Tensor:
-    return torch.isin(ids, torch.tensor([medium.placeholder_id for medium in media], dtype=torch.int64))
+    return torch.isin(ids, torch.tensor(sorted(placeholder_ids(media)), dtype=torch.int64))
 
 
 class Stitcher:
@@ -64,7 +64,7 @@ class Stitcher:
 
     def __init__(self, prompt: Prompt, methods: Mapping[str, Method], media: Sequence[Medium]) -> None:
         self._ids = prompt.input_ids.masked_fill(is_placeholder(prompt.input_ids, media), 0)  # a table may lack them
-        self._units, self._methods = sorted(prompt.units, key=lambda unit: int(unit.positions[0])), methods
+        self._units, self._methods = prompt.units, methods
         self._last: tuple[Unit, Tensor] | None = None
 
     def embed(self, chunk: slice) -> Tensor:

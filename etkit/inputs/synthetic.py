@@ -1,19 +1,42 @@
-"""Seeded pictures and sounds, for checks and calibration that need no download."""
+"""Seeded pictures, sounds and videos, for checks and calibration that need no download."""
+
+import io
+import math
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
-from etkit.inputs.messages import Attachment
-from etkit.spec.media import Medium
+from etkit.inputs.messages import Source
+from etkit.spec.media import Kind, Medium
 
 _WORDS = ["OPEN", "Platform 4", "Total: 18.50", "North Street", "Chapter 7", "EXIT", "Fresh bread", "12:45"]
 
 
-def sample(medium: Medium, seed: int, units: float = 1) -> Attachment:
-    """A picture or a sound that suits `medium`."""
+def sample(medium: Medium, kind: Kind, seed: int, units: float = 1) -> Source:
+    """What suits `medium`. Where sizes can vary it fills that much of a unit, and is wide or tall by turns."""
     if audio := medium.audio:
-        return sound(seed, min(audio.unit_seconds * units, audio.max_seconds), audio.sample_rate)
-    return picture(seed, medium.unit_shape[3], medium.unit_shape[2])
+        return kind, sound(seed, min(audio.unit_seconds * units, audio.max_seconds), audio.sample_rate)
+    if kind == "video":
+        return kind, video(seed, frames=max(2, round(12 * units)), rate=2)
+    if not medium.cell:
+        return kind, picture(seed, medium.unit_shape[3], medium.unit_shape[2])
+    side, stretch = medium.cell * math.sqrt(units * medium.tokens_per_unit), 0.7 if seed % 2 else 1.3
+    return kind, picture(seed, round(side * stretch), round(side / stretch))
+
+
+def video(seed: int, frames: int, rate: int, width: int = 160, height: int = 96) -> io.BytesIO:
+    """A file of a pan across a picture, stored without loss."""
+    import av
+
+    file, scene = io.BytesIO(), np.asarray(picture(seed, 2 * width, height))
+    with av.open(file, "w", format="mov") as container:
+        stream: Any = container.add_stream("png", rate=rate, width=width, height=height, pix_fmt="rgb24")
+        for number in range(frames):
+            left = number * width // frames
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(scene[:, left : left + width].copy())))
+        container.mux(stream.encode())
+    return file
 
 
 def picture(seed: int, width: int, height: int) -> Image.Image:

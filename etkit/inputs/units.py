@@ -18,13 +18,16 @@ TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 def read_prompt(inputs: Mapping[str, Any], media: Sequence[Medium], adapter: Adapter) -> Prompt:
     given = {name: value for name, value in inputs.items() if value is not None}
     known = {"input_ids", "attention_mask", *TOKEN_TYPES, *adapter.further_outputs}
-    if unknown := given.keys() - known - {medium.input_name for medium in media}:
+    if unknown := given.keys() - known - {name for medium in media for name in medium.placeholders}:
         raise UsageError(
             f"This bundle doesn't take `{min(unknown)}`.", "Pass what its processor gives, and generation options."
         )
     ids = _one_sequence(given)
-    _check_token_types(ids, given, media)
-    return Prompt(ids, [unit for medium in media for unit in _units(ids, given, medium, adapter)])
+    _check_token_types(ids, given, media, adapter.takes_media)
+    units = [
+        unit for medium in media for name in medium.placeholders for unit in _units(ids, given, medium, name, adapter)
+    ]
+    return Prompt(ids, sorted(units, key=lambda unit: int(unit.positions[0])))
 
 
 def _one_sequence(inputs: Mapping[str, Any]) -> Tensor:
@@ -44,12 +47,12 @@ def _one_sequence(inputs: Mapping[str, Any]) -> Tensor:
     return ids[0].to("cpu", torch.int64)
 
 
-def _check_token_types(ids: Tensor, inputs: Mapping[str, Any], media: Sequence[Medium]) -> None:
+def _check_token_types(ids: Tensor, inputs: Mapping[str, Any], media: Sequence[Medium], of_media: bool) -> None:
     """A bundle knows media by their placeholders. Types that say anything else would change transformers' result."""
     types = {name: torch.as_tensor(inputs[name]) for name in TOKEN_TYPES if name in inputs}
     for name, given in types.items():
-        if not media or not torch.equal(given.flatten().cpu() != 0, is_placeholder(ids, media)):
-            remedy = "Pass them as the processor gives them." if media else "Pass `return_token_type_ids=False`."
+        if not of_media or not torch.equal(given.flatten().cpu() != 0, is_placeholder(ids, media)):
+            remedy = "Pass them as the processor gives them." if of_media else "Pass `return_token_type_ids=False`."
             raise UsageError(f"These `{name}` are not supported: a bundle has no input for them.", remedy)
     if not types and any(medium.bidirectional and medium.input_name in inputs for medium in media):
         raise UsageError(
@@ -58,31 +61,33 @@ def _check_token_types(ids: Tensor, inputs: Mapping[str, Any], media: Sequence[M
         )
 
 
-def _units(ids: Tensor, inputs: Mapping[str, Any], medium: Medium, adapter: Adapter) -> list[Unit]:
+def _units(ids: Tensor, inputs: Mapping[str, Any], medium: Medium, name: str, adapter: Adapter) -> list[Unit]:
     data, counts = [], []
-    if medium.input_name in inputs:
-        data = _divided(adapter.unit_data(inputs, medium), medium)
-        counts = adapter.unit_tokens(inputs, medium, len(data))
-    places = (ids == medium.placeholder_id).nonzero()[:, 0]
+    if name in inputs:
+        data = adapter.unit_data(inputs, medium, name)
+        for unit in data:
+            _require_shape(unit, medium, name)
+        counts = adapter.unit_tokens(inputs, medium, data)
+    places = (ids == medium.placeholders[name]).nonzero()[:, 0]
     if len(places) != sum(counts):
         raise UsageError(
-            f"The prompt has {len(places)} {medium.modality} placeholders, "
+            f"The prompt has {len(places)} {medium.modality if name == medium.input_name else 'video'} placeholders, "
             f"and its media make {sum(counts)} embeddings.",
             "Build the inputs with the bundle's processor, and keep its placeholder token out of the text.",
         )
-    return [Unit(medium, *pair) for pair in zip(data, places.split(counts), strict=False)]
+    return [Unit(medium, *pair) for pair in zip(data, places.split(counts), strict=False) if len(pair[1])]
 
 
-def _divided(data: Tensor, medium: Medium) -> list[Tensor]:
-    shape = medium.unit_shape
-    found = (1, *data.shape[1 - len(shape) :])
+def _require_shape(unit: Tensor, medium: Medium, name: str) -> None:
+    found, shape = tuple(unit.shape), medium.unit_shape
 
     def fits(axis: int) -> bool:
         return 0 < found[axis] <= shape[axis] if axis == medium.variable_axis else found[axis] == shape[axis]
 
-    if len(found) != len(shape) or not all(map(fits, range(len(shape)))):
+    if medium.audio and not unit.numel():
+        raise UsageError("A sound is too short for this model to hear.", "Give a longer one.")
+    if not all(map(fits, range(len(shape)))):
         raise UsageError(
-            f"`{medium.input_name}` has units of shape {found}, and this bundle's encoder takes {shape}.",
+            f"`{name}` has units of shape {found}, and this bundle's encoder takes {shape}.",
             "Use the bundle's own processor.",
         )
-    return list(data.reshape(-1, *found))

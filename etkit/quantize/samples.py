@@ -16,7 +16,7 @@ from etkit.errors import UsageError
 from etkit.graph.evaluate import as_function
 from etkit.graph.ir import Graph
 from etkit.inputs import dates, synthetic
-from etkit.inputs.messages import Inputs, Message
+from etkit.inputs.messages import Inputs, Message, Source, content_sources
 from etkit.inputs.prompts import Prompter
 from etkit.inputs.stitching import Stitcher
 from etkit.spec.media import Medium
@@ -91,7 +91,7 @@ def synthetic_unit(prompter: Prompter, medium: Medium) -> Tensor:
 
 
 def _parts(inputs: Inputs, prompter: Prompter, length: int) -> Iterator[Inputs]:
-    if any(medium.input_name in inputs for medium in prompter.media):
+    if any(name in inputs for medium in prompter.media for name in medium.placeholders):
         yield inputs
     else:
         yield from ({"input_ids": ids} for ids in inputs["input_ids"].split(length, dim=1) if ids.shape[1] > 1)
@@ -116,9 +116,9 @@ def _built_in(prompter: Prompter) -> Iterator[Inputs]:
 
 def _built_in_media(prompter: Prompter, medium: Medium) -> Iterator[Inputs]:
     for seed in range(min(12, math.ceil(_MEDIA_POSITIONS / medium.tokens_per_unit))):
-        files = prompter.read_as(medium, [synthetic.sample(medium, seed)])
-        turns = [Message("user", _MEDIA_QUESTIONS[seed % 4], files), Message("assistant", _MEDIA_ANSWERS[seed % 4])]
-        yield prompter.chat(turns, reply=False, clock=_CLOCK, one_unit=True)
+        sources: list[Source] = [synthetic.sample(medium, medium.modality, seed), ("text", _MEDIA_QUESTIONS[seed % 4])]
+        turns = [prompter.message(sources, "low"), Message("assistant", _MEDIA_ANSWERS[seed % 4])]
+        yield prompter.chat(turns, reply=False, clock=_CLOCK)
 
 
 def _from_file(path: Path, prompter: Prompter) -> Iterator[Inputs]:
@@ -161,13 +161,6 @@ def _conversation(record: Any, folder: Path, prompter: Prompter) -> Inputs:
 
 
 def _message(turn: Any, folder: Path, prompter: Prompter) -> Message:
-    content = turn.get("content") or ""
-    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    text, files = "", {"image": list[Path](), "audio": list[Path]()}
-    for part in parts:
-        if part["type"] in files:
-            files[part["type"]].append(folder / (part.get("path") or part[part["type"]]))
-        else:
-            text += part["text"]
-    extra = {key: value for key, value in turn.items() if key not in ("role", "content")}
-    return Message(turn["role"], text, prompter.read(files["image"], files["audio"]), extra)
+    message = prompter.message(content_sources(turn.get("content") or "", folder), role=turn["role"])
+    message.extra = {key: value for key, value in turn.items() if key not in ("role", "content")}
+    return message

@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from etkit.errors import UsageError, require_type
-from etkit.inputs.messages import Inputs, Message, as_list
+from etkit.inputs.messages import Detail, Inputs, Message, as_list, content_sources, media_sources
 from etkit.inputs.prompts import Prompter
 from etkit.quiet import quiet
 from etkit.runtime.decoder import Decoder
@@ -20,6 +20,7 @@ from etkit.runtime.loaded import Loaded
 from etkit.runtime.options import for_reply
 from etkit.runtime.replies import OnText, Reply, Timings
 from etkit.runtime.streaming import TextStream, UpToAStop
+from etkit.spec.media import placeholder_ids
 from etkit.spec.tasks import wrong_verb
 
 
@@ -106,7 +107,7 @@ class Model(Loaded):
 
     def _hidden_tokens(self) -> set[int | None]:
         """Those that end or pad a text; and a placeholder, which in a later prompt would ask for media."""
-        tokenizer, placeholders = self.tokenizer, (medium.placeholder_id for medium in self.manifest.media)
+        tokenizer, placeholders = self.tokenizer, placeholder_ids(self.manifest.media)
         framing = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
         return {*self.manifest.stop_tokens, *framing, *placeholders}
 
@@ -122,16 +123,27 @@ class Chat:
         self.messages = [Message("system", system)] if system else []
 
     def send(
-        self, text: str, images: Sequence[Any] = (), audio: Sequence[Any] = (), on_text: OnText = None, **options: Any
+        self,
+        text: str | list[Any],
+        images: Sequence[Any] = (),
+        audio: Sequence[Any] = (),
+        on_text: OnText = None,
+        *,
+        videos: Sequence[Any] = (),
+        detail: Detail = "high",
+        **options: Any,
     ) -> Reply:
-        """Add a turn and its reply. A turn that fails, or ends before any text, leaves the conversation as it was."""
-        require_type("text", text, str, "the message's text")
-        images, audio = as_list(images), as_list(audio)
-        if not (text.strip() or images or audio):
+        """Add a turn and its reply. A turn that fails, or ends before any text, leaves the conversation as it was.
+
+        The media go before `text`. For another order, `text` can be a list of parts in transformers' form.
+        """
+        require_type("text", text, str | list, "the message's text, or a list of its parts")
+        sources = media_sources(images, audio, videos) + content_sources(text)
+        if all(kind == "text" and not source.strip() for kind, source in sources):
             raise UsageError("The prompt is empty.", "Give some text.")
         prompter = self._model.prompter
         with self._model._lock:
-            turn = Message("user", text, prompter.read(images, audio))
+            turn = prompter.message(sources, detail)
             with quiet():
                 inputs = prompter.chat([*self.messages, turn])
             reply = self._model.reply(inputs, on_text, reuse=True, **options)

@@ -5,17 +5,19 @@ import tomllib
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, PrivateAttr, ValidationError
 
 from etkit.errors import UsageError, suggest
 from etkit.progress import notice
 from etkit.shipped import shipped_folder
+from etkit.spec.media import Modality
 from etkit.text import read_text
 
 MAX_CONTEXT = 1 << 20
-FAMILY_KEYS = frozenset({"image_size", "clip_seconds"})  # those that only some families read
+FAMILY_KEYS = frozenset({"image_size", "image_tokens", "clip_seconds"})  # those that only some families read
 LENGTH_KEYS = frozenset({"context", "chunk"})  # those that every language model reads
 BackendName = Literal["xnnpack", "pt2"]
+Encoders = Literal["all", "vision", "audio", "none"]
 Quantize = Literal["none", "int8", "int4"]
 
 
@@ -42,15 +44,21 @@ class Recipe(BaseModel):
     calibration: str | None = None  # a file, or "none" for round-to-nearest
     context: int | None = Field(default=None, ge=8, le=MAX_CONTEXT)
     chunk: int = Field(default=128, ge=2, le=MAX_CONTEXT)
+    encoders: Encoders = "all"
     split: bool = False
     dtype: Literal["float32", "float16", "bfloat16"] = "float32"
     stateless: bool = False
-    image_size: tuple[int, int] | None = None  # height and width, for encoders without a resolution of their own
+    # For encoders that take pictures of any shape: the most positions that one takes; or one height and width for all.
+    image_tokens: int | None = Field(default=None, ge=16, le=16384)
+    image_size: tuple[PositiveInt, PositiveInt] | None = None
     clip_seconds: int | None = Field(
         default=None, ge=1, le=600
     )  # the longest clip, for encoders that take a clip whole
 
     _given: set[str] = PrivateAttr(default_factory=set)  # the keys that came as options, and not from a file
+
+    def wants(self, modality: Modality) -> bool:
+        return self.encoders in ("all", "vision" if modality == "image" else "audio")
 
     def without_effect(self, key: str, subject: str, why: str) -> None:
         """An option that does nothing is refused. A stored recipe has to keep opening, so there it is only named."""

@@ -1,14 +1,18 @@
 """The prompts that a bundle is checked on. Calibration sees none of them."""
 
-import itertools
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
+from etkit.errors import TooLong
 from etkit.inputs import synthetic
-from etkit.inputs.messages import Inputs, Message
+from etkit.inputs.messages import Detail, Inputs, Message, Source
 from etkit.inputs.prompts import Prompter
 from etkit.spec.manifest import Manifest
+from etkit.spec.media import Medium
 from etkit.spec.tasks import Limits
 
 _QUESTION = "Why is the sky blue in the day and red at sunset?"
@@ -45,12 +49,29 @@ def standard_cases(prompter: Prompter, manifest: Manifest, steps: int, short: bo
     ]
     if not short:
         cases.append(Case("one token", {"input_ids": torch.tensor([start[:1]])}, steps))
-    for medium, count in itertools.product(manifest.media, [1] if short else [1, 2]):
-        if count * medium.tokens_per_unit < limits.context:
-            files = prompter.read_as(medium, [synthetic.sample(medium, 100 + n, 0.3) for n in range(count)])
-            inputs = prompter.chat([Message("user", "Describe this in detail.", files)], one_unit=True)
-            cases.append(Case(f"{medium.modality} x{count}", inputs, steps, exact_steps=2))
+    for name, sources, detail in _media_turns(manifest.media, short):
+        with contextlib.suppress(TooLong):
+            turn = prompter.message([*sources, ("text", "Describe this in detail.")], detail)
+            cases.append(Case(name, prompter.chat([turn]), steps, exact_steps=2))
     return [case for case in cases if case.inputs["input_ids"].shape[1] < limits.context]
+
+
+def _media_turns(media: Sequence[Medium], short: bool) -> Iterator[tuple[str, list[Source], Detail]]:
+    """Each encoder, at several sizes if it takes them; a video; and in `etkit verify` all encoders in one prompt."""
+    for medium in media:
+        kind, sample = medium.modality, functools.partial(synthetic.sample, medium, medium.modality)
+        yield f"{kind} x1", [sample(100, 0.3)], "low"
+        if medium.variable_axis is not None:
+            yield f"{kind}, another size", [sample(101, 0.13)], "high"
+        if medium.video:
+            yield "video", [synthetic.sample(medium, "video", 100, 0.3)], "low"
+        if not short:
+            yield f"{kind} x2", [sample(100, 0.3), sample(101, 0.2)], "low"
+        if not short and medium.variable_axis is not None:
+            yield f"{kind}, largest", [sample(102, 1)], "high"
+    if len(media) > 1 and not short:
+        first, second = (functools.partial(synthetic.sample, medium, medium.modality) for medium in media)
+        yield "mixed", [first(100, 0.2), ("text", "Then listen: "), second(100, 0.1), first(101, 0.2)], "low"
 
 
 def _ids(prompter: Prompter, text: str) -> list[int]:

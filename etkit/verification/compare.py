@@ -15,6 +15,7 @@ from etkit.inputs.units import TOKEN_TYPES
 from etkit.runtime.decoder import Decoder
 from etkit.runtime.model import Model
 from etkit.spec.manifest import Manifest
+from etkit.spec.media import placeholder_ids
 from etkit.verification.cases import Case
 from etkit.verification.metrics import Errors, Tolerance, relative_error
 
@@ -100,7 +101,7 @@ def run_bundle(model: Model, case: Case) -> Run:
     room = manifest.limits.context + 1 - len(run.prompt.input_ids)
     steps = min(case.steps, room, len(case.forced) if case.forced else room)
     # The original would look for media to put in a generated placeholder's place.
-    last_tokens = {medium.placeholder_id for medium in manifest.media}
+    last_tokens = placeholder_ids(manifest.media)
     last_tokens.update(() if case.forced else manifest.stop_tokens)
     with model.programs.threads(), torch.no_grad():
         run.logits.append(decoder.prefill(run.prompt))
@@ -169,7 +170,7 @@ def _require_all_used(units: Sequence[Unit], calls: Sequence[Exchange]) -> None:
     longest = max(len(unit.positions) for unit in units)
     for unit, call in zip(units, calls, strict=False):
         rows, places = call.results[0].shape[1], len(unit.positions)
-        if rows != (places if unit.medium.variable_axis is None else longest):
+        if rows not in (places, places if unit.medium.variable_axis is None else longest):
             raise Fault(f"its {unit.medium.method} gives {rows} embeddings for a unit that has {places} placeholders")
 
 
@@ -183,7 +184,7 @@ def _check_embeddings(result: Result, expected: Tensor, manifest: Manifest) -> N
             _require_all_used(units, run.calls[medium.method])
             pairs = zip(run.calls[medium.method], units, strict=False)
             rows = torch.cat([call.results[0][0, : len(unit.positions), :width] for call, unit in pairs])
-            places = run.prompt.input_ids == medium.placeholder_id
+            places = is_placeholder(run.prompt.input_ids, [medium])
             intended[places] = rows.float()
             errors[int(places.nonzero()[0])] = relative_error(intended[places], expected[places])
     result.encoder_error = float(np.max([*errors.values()])) if errors else None

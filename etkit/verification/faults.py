@@ -147,7 +147,7 @@ def _check_embeddings(result: Result, calls: Sequence[sweep.Inputs], manifest: M
     expected = result.embeddings
     found = torch.cat([inputs[0] for inputs in calls], 1)[0, : len(expected), : expected.shape[1]]
     ids = result.run.prompt.input_ids
-    parts = {medium.method.replace("_", " "): ids == medium.placeholder_id for medium in manifest.media}
+    parts = {medium.method.replace("_", " "): is_placeholder(ids, [medium]) for medium in manifest.media}
     for part, rows in (parts | {"table": ~is_placeholder(ids, manifest.media)}).items():
         error = relative_error(found[rows], expected[rows])
         if not error <= FLOAT_TOLERANCE:

@@ -92,6 +92,9 @@ def _for_inference(model: Any) -> Any:
     for module in model.modules():  # a layer that PEFT replicated has its own copy of the config
         if isinstance(getattr(module, "config", None), transformers.PreTrainedConfig):
             module.config._attn_implementation = "sdpa" if model._supports_sdpa and not is_capped else "eager"
+    for part in model.modules():
+        if isinstance(part, transformers.PreTrainedModel) and not part._supports_sdpa:
+            part.config._attn_implementation = "eager"
     return model.eval()
 
 

@@ -12,7 +12,7 @@ import torch
 
 from etkit.bundle.pieces import NO_PIECES
 from etkit.inputs import synthetic
-from etkit.inputs.messages import Inputs, Message
+from etkit.inputs.messages import Inputs, Source
 from etkit.progress import stage
 from etkit.runtime.model import Model
 from etkit.shipped import shipped_folder
@@ -49,8 +49,8 @@ def check_stock_runner(folder: Path, manifest: Manifest) -> StockRun:
         command += [*(f"--{medium.modality}={path}" for medium, path in files), "--say", _QUESTION]
         child = subprocess.run([*map(str, command)], capture_output=True, text=True, errors="replace", check=False)
         model = Model(folder)
-        attachments = [model.prompter.read_as(medium, [path])[0] for medium, path in files]
-        inputs = model.prompter.chat([Message("user", _QUESTION, attachments)])
+        sources: list[Source] = [(medium.modality, path) for medium, path in files]
+        inputs = model.prompter.chat([model.prompter.message([*sources, ("text", _QUESTION)])])
     if child.returncode:
         last_words = (child.stderr.strip().splitlines() or ["no message"])[-1][:200]
         return {"program": program, "text": None, "problem": f"failed with status {child.returncode}: {last_words}"}

@@ -1,5 +1,6 @@
 """`etkit verify`."""
 
+import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 from etkit.capture.families import find, known_loading
 from etkit.checkpoint.parts import find_parts, is_loaded_embedder, unwrapped
 from etkit.errors import UsageError, require_type
-from etkit.inputs.messages import Message, as_list
+from etkit.inputs.messages import Detail, Message, as_list, media_sources
 from etkit.quiet import no_hub_bars, quiet
 from etkit.runtime.model import Model
 from etkit.spec.manifest import Manifest, read_manifest
@@ -35,6 +36,8 @@ def verify(
     prompts: str | Sequence[str] = (),
     images: Sequence[Any] = (),
     audio: Sequence[Any] = (),
+    videos: Sequence[Any] = (),
+    detail: Detail = "high",
     steps: int | None = None,
     text: str | Path | None = None,
     max_tokens: int | None = None,
@@ -44,8 +47,8 @@ def verify(
 ) -> Verdict | EmbeddingVerdict:
     """Compare a bundle with its original: `model` (a name, a folder or a loaded model), or the one that it names.
 
-    Your `prompts`, each with all of `images` and `audio`, take the place of the standard cases. `text` is a file
-    to score as well, up to `max_tokens`, and `report` an HTML file to write. `base` is an adapter's.
+    Your `prompts`, each with all of `images`, `audio` and `videos`, take the place of the standard cases. `text` is
+    a file to score as well, up to `max_tokens`, and `report` an HTML file to write. `base` is an adapter's.
     """
     require_type("bundle", bundle, str | os.PathLike, "the path of a bundle's folder")
     for name, path in {"base": base, "text": text, "report": report}.items():
@@ -54,7 +57,7 @@ def verify(
         require_type(name, count, int | None, "a whole number")
         if count is not None and count < 1:
             raise UsageError(f"`{name}` is {count}.", "Pass 1 or more.")
-    prompts, images, audio = as_list(prompts), as_list(images), as_list(audio)
+    prompts, images, audio, videos = map(as_list, (prompts, images, audio, videos))
     for prompt in prompts:
         require_type("prompts", prompt, str, "a text, or a list of texts")
     if max_tokens and not text:
@@ -68,14 +71,15 @@ def verify(
 
     unused: dict[str, Any] = {"images": images, "audio": audio, "steps": steps} if manifest.embedding else {}
     unused |= {"prompts": prompts, "images": images, "text": text} if manifest.speech else {}
+    unused |= {"videos": videos} if manifest.speech or manifest.embedding else {}
     for name in filter(unused.get, unused):
         raise UsageError(f"`{name}` has no effect: this bundle is {kind_of(manifest.task)}.", "Leave it out.")
 
     def make_cases(loaded: Model) -> list[Case]:
-        if not (prompts or images or audio):
+        if not (prompts or images or audio or videos):
             return standard_cases(loaded.prompter, manifest, steps or _STANDARD_STEPS, short=False)
-        media = loaded.prompter.read(images, audio)
-        turns = [Message("user", prompt, media) for prompt in prompts or ["Describe this in detail."]]
+        media = loaded.prompter.reader.read(media_sources(images, audio, videos), detail)
+        turns = [Message("user", prompt, media, detail=detail) for prompt in prompts or ["Describe this in detail."]]
         inputs = [loaded.prompter.chat([turn]) for turn in turns]
         return [Case(f"prompt {number}", own, steps or _OWN_STEPS) for number, own in enumerate(inputs, 1)]
 
@@ -140,7 +144,7 @@ def _reference(folder: Path, manifest: Manifest, model: Any, base: Any, trust_re
     base = given_base or (source.base and _whereabouts(folder, source.base, source.base_revision))
     parts = find_parts(
         name,
-        known_loading,
+        functools.partial(known_loading, encoders="all" if manifest.media else "none"),
         revision=source.revision if name == source.model else None,
         base=base,
         base_revision=source.base_revision if base == source.base else None,

@@ -2,11 +2,13 @@
 
 import importlib
 import importlib.util
+from typing import Any
 
-from etkit.capture.families.base import Family
+from etkit.capture.families.base import Family, Multimodal
 from etkit.checkpoint.parts import Loading
+from etkit.spec.recipe import Encoders
 
-__all__ = ["Family", "find", "known_loading"]
+__all__ = ["Family", "chosen", "find", "known_loading"]
 
 
 def find(model_type: str | None) -> type[Family]:
@@ -17,6 +19,14 @@ def find(model_type: str | None) -> type[Family]:
     return getattr(importlib.import_module(name), "FAMILY", Family)
 
 
-def known_loading(model_type: str | None) -> Loading | None:
-    family = find(model_type)
+def chosen(config: dict[str, Any], encoders: Encoders = "all") -> type[Family]:
+    """The family that exports a model of this config with these encoders."""
+    family = find(config.get("model_type"))
+    if issubclass(family, Multimodal) and (encoders == "none" or not family.has_towers(config)):
+        return family.for_text()
+    return family
+
+
+def known_loading(config: dict[str, Any], encoders: Encoders = "all") -> Loading | None:
+    family = chosen(config, encoders)
     return None if family is Family else Loading(family.auto_class, family.has_encoders, family.task)

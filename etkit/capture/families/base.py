@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from etkit.capture.attention import Step
@@ -19,11 +20,12 @@ from etkit.spec.tasks import GENERATION, SPEECH, Task
 
 @dataclass
 class Function:
-    """A function of one tensor, to be traced for every value of the sizes in its shape."""
+    """A function of tensors, to be traced for every value of the sizes in their shapes."""
 
-    call: Callable[[Tensor], Tensor]
+    call: Callable[..., Tensor]
     input: TensorType
     sizes: dict[Size, range] = field(default_factory=dict)
+    further_inputs: tuple[TensorType, ...] = ()
 
 
 @dataclass
@@ -66,8 +68,22 @@ class Multimodal(Family):
     has_encoders = takes_embeddings = True
     context = 4096
     # Channels after an embedding's own. The stock runner passes nothing but embeddings and positions, so these
-    # carry whatever else the decoder has to know of a token. They are zero for text.
+    # carry whatever else the decoder has to know of a token. `embed` gives a text token's.
     extra_channels = 0
+
+    @classmethod
+    def has_towers(cls, config: dict[str, Any]) -> bool:
+        """Whether a model of this config has any encoder."""
+        return True
+
+    @classmethod
+    def for_text(cls) -> type[Family]:
+        """The family of the same checkpoint without its encoders. By default it keeps the processor's template."""
+        return type(cls.__name__, (Family,), {"auto_class": cls.auto_class, "has_encoders": True})
+
+    def embed(self, input_ids: Tensor) -> Tensor:
+        embeddings = self.model.get_input_embeddings()(input_ids)
+        return F.pad(embeddings, (0, self.extra_channels)) if self.extra_channels else embeddings
 
     def encoders(self, context: int) -> list[Encoder]:
         """One for each modality. `context` is the number of positions that their embeddings can share."""

@@ -1,5 +1,7 @@
 """What families with a vision encoder share."""
 
+from typing import Any
+
 import torch
 from PIL import Image
 from torch import Tensor
@@ -7,6 +9,11 @@ from torch import Tensor
 from etkit.capture.families.base import Encoder, Function, Multimodal
 from etkit.graph.ir import TensorType
 from etkit.spec.media import Medium, Preparation, Stretch
+
+
+def filter_of(settings: Any) -> str:
+    """The name of the filter with which a processor resizes."""
+    return Image.Resampling(int(settings.resample)).name.lower()
 
 
 class Vision(Multimodal):
@@ -27,10 +34,14 @@ class Vision(Multimodal):
 
     def normalize(self, pixels: Tensor) -> Tensor:
         """A tile's bytes [height, width, 3], as bitmaps have them, to the encoder's input."""
+        return self.scaled(pixels).permute(2, 0, 1)[None]
+
+    def scaled(self, pixels: Tensor) -> Tensor:
+        """Bytes [..., 3] as the processor's floats."""
         settings = self.processor.image_processor
         scale = settings.rescale_factor if settings.do_rescale else 1.0
         mean, std = (settings.image_mean, settings.image_std) if settings.do_normalize else (0.0, 1.0)
-        return ((pixels.float() * scale - torch.tensor(mean)) / torch.tensor(std)).permute(2, 0, 1)[None]
+        return (pixels.float() * scale - torch.tensor(mean)) / torch.tensor(std)
 
     def tiles(
         self, height: int, width: int, tokens: int, rule: Preparation | None = None, bidirectional: bool = False
@@ -48,7 +59,7 @@ class Vision(Multimodal):
 
     @property
     def resample(self) -> str:
-        return Image.Resampling(int(self.processor.image_processor.resample)).name.lower()
+        return filter_of(self.processor.image_processor)
 
     @staticmethod
     def blank(height: int, width: int) -> Image.Image:

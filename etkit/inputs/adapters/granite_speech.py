@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from etkit.inputs.adapters.base import Adapter, ChatOptions
 from etkit.inputs.messages import Inputs, Message
 from etkit.spec.media import Medium
@@ -18,9 +20,9 @@ class GraniteSpeech(Adapter):
     def chat(self, messages: Sequence[Message], options: ChatOptions) -> Inputs:
         turns = [{"role": turn.role, "content": self.with_placeholders(turn), **turn.extra} for turn in messages]
         text = self.tokenizer.apply_chat_template(turns, tokenize=False, **self.template_keywords(options))
-        return self.raw(text, [clip for message in messages for clip in message.media])
+        return self.raw(text, [clip for message in messages for clip in message.media], options.keywords)
 
-    def unit_tokens(self, inputs: Mapping[str, Any], medium: Medium, units: int) -> list[int]:
+    def unit_tokens(self, inputs: Mapping[str, Any], medium: Medium, units: list[Tensor]) -> list[int]:
         if "input_features_mask" in inputs:
             return inputs["input_features_mask"].sum(1).tolist()
         return super().unit_tokens(inputs, medium, units)

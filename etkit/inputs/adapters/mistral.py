@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from etkit.errors import UsageError
@@ -35,10 +35,10 @@ class Mistral(Adapter):
         soundfile.write(file, attachment, self._rate, "FLOAT", format="WAV")
         return {"type": "audio", "base64": base64.b64encode(file.getvalue()).decode()}
 
-    def raw(self, text: str, media: Sequence[Attachment]) -> Inputs:
+    def raw(self, text: str, media: Sequence[Attachment], keywords: Mapping[str, Any]) -> Inputs:
         if media:
             raise UsageError("This model takes audio through its chat template only.", "Leave out --raw.")
-        return super().raw(text, media)
+        return super().raw(text, media, keywords)
 
     def transcription(self, clip: Attachment, language: str | None) -> Inputs:
         code = language and language.strip().lower()

@@ -1,4 +1,4 @@
-"""Qwen's vision processors choose a resolution for each picture, and hand out its patches as rows."""
+"""Qwen's vision processors keep a picture's size where they can, and take a video's frames in pairs."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,35 +6,49 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
-from etkit.errors import UsageError
-from etkit.inputs.adapters.base import Adapter
+from etkit.inputs.adapters.base import on_pixels, size_of
+from etkit.inputs.adapters.patches import Patches, needed
+from etkit.inputs.messages import Detail
 from etkit.spec.media import Medium
 
 
-class QwenVL(Adapter):
+class QwenVL(Patches):
     classes = ("Qwen3VLProcessor",)
-    further_outputs = ("image_grid_thw",)
+    further_outputs = ("image_grid_thw", "video_grid_thw")
 
-    def fitted(self, picture: Image.Image, medium: Medium) -> Image.Image:
-        height, width = medium.unit_shape[2:]
-        return picture.resize((width, height), int(self.processor.image_processor.resample))
+    def resized(self, picture: Image.Image, medium: Medium, detail: Detail) -> Image.Image:
+        if detail == "high" or not medium.cell:
+            return picture
+        settings, rule = self.processor.image_processor, medium.preparation
+        assert rule is not None and rule["rule"] == "fit"
+        size = size_of(shortest_edge=rule["min_pixels"], longest_edge=rule["low_pixels"])
+        return on_pixels(picture, lambda pixels: settings.resize(pixels, size, settings.resample, medium.cell))
 
-    def unit_data(self, inputs: Mapping[str, Any], medium: Medium) -> Tensor:
-        """The patches, put together to pictures again."""
-        settings, (height, width) = self.processor.image_processor, medium.unit_shape[2:]
-        size, merge = settings.patch_size, settings.merge_size
-        rows, columns = height // size, width // size
-        if "image_grid_thw" not in inputs:
-            raise UsageError("`image_grid_thw` is missing.", "Pass all that the processor gives.")
-        if any(grid != [1, rows, columns] for grid in inputs["image_grid_thw"].tolist()):
-            raise UsageError(
-                f"This bundle takes images of {width}x{height} pixels only.",
-                "Resize the image before the processor sees it.",
-            )
-        blocks = rows // merge, columns // merge, merge, merge
-        patches = super().unit_data(inputs, medium).reshape(-1, *blocks, 3, settings.temporal_patch_size, size, size)
-        first_frame = patches[..., 0, :, :]
-        return first_frame.permute(0, 5, 1, 3, 6, 2, 4, 7).reshape(-1, 3, height, width)
+    def resized_frame(self, frame: Tensor, count: int) -> Tensor:
+        from transformers.image_processing_backends import TorchvisionBackend
+        from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize
+
+        settings = self.processor.video_processor
+        cell, least, most = settings.patch_size * settings.merge_size, *_pixel_range(settings)
+        most = count * max(min(settings.max_video_tokens * cell**2, most // count), int(least * 1.05))
+        height, width = smart_resize(count, *frame.shape[1:], settings.temporal_patch_size, cell, least, most)
+        return TorchvisionBackend.resize(settings, frame, size_of(height=height, width=width), settings.resample)
+
+    def pictures(self, inputs: Mapping[str, Any], name: str) -> list[Tensor]:
+        settings = self.processor.image_processor
+        side, merge, frames = settings.patch_size, settings.merge_size, settings.temporal_patch_size
+        grids = needed(inputs, "image_grid_thw" if name == "pixel_values" else "video_grid_thw")
+        pictures: list[Tensor] = []
+        for patches, (count, rows, columns) in zip(
+            needed(inputs, name).float().split(grids.prod(1).tolist()), grids.tolist(), strict=True
+        ):
+            blocks = patches.reshape(count, rows // merge, columns // merge, merge, merge, 3, frames, side, side)
+            pictures += blocks.permute(0, 6, 5, 1, 3, 7, 2, 4, 8).reshape(count, frames, 3, rows * side, -1).unbind()
+        return pictures
+
+
+def _pixel_range(settings: Any) -> tuple[int, int]:
+    return settings.size["shortest_edge"], settings.size["longest_edge"]
 
 
 ADAPTER = QwenVL
