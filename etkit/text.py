@@ -13,8 +13,10 @@ def open_text(path: str | Path) -> Iterator[TextIO]:
     """UTF-8, with or without a byte-order mark, and with any line ending."""
     try:
         with Path(path).expanduser().open(encoding="utf-8-sig") as file:
+            if b"\0" in file.buffer.peek(1):  # type: ignore[attr-defined]
+                raise UnicodeError("as UTF-16 without its mark")
             yield file
-    except UnicodeDecodeError as error:
+    except UnicodeError as error:
         raise UsageError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from error
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise UsageError(f"Can't read {path}: {error.strerror}.", "Check the path.") from error

@@ -37,7 +37,7 @@ def media_segments(kind: str, file: str, folder: Path, medium: dict[str, Any], i
         if not medium.get("cell"):
             return prepared(np.array(frames[0]))
         cell, count = medium["cell"], medium["video"]["frames_per_unit"] if medium["video"] else 1
-        bitmaps = np.stack(frames * (count // len(frames)))  # a picture stands for each frame of a unit
+        bitmaps = np.array(frames * (count // len(frames)))  # a picture stands for each frame of a unit
         return prepared(bitmaps.reshape(count, -1, cell * cell * 3), np.array([frames[0].width // cell]))
 
     if kind == "audio":

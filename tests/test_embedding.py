@@ -299,3 +299,8 @@ def test_real_embedders_in_python_and_as_an_app_calls_them(name, scheme, bundle)
         ids = torch.tensor([ids[:-closing][: context - closing] + ids[-closing:]])
         found, expected = forward(ids, torch.ones_like(ids))[0].numpy(), reference.encode(text)
         assert np.linalg.norm(found - expected) <= tolerance * np.linalg.norm(expected)
+
+
+def test_utf16_without_its_mark_is_refused(folder, tmp_path):
+    (tmp_path / "a.txt").write_bytes("one\ntwo\n".encode("utf-16-le"))
+    cli("embed", folder, "--file", tmp_path / "a.txt").assert_error(2, "UTF-8")

@@ -86,3 +86,21 @@ def test_any_text_stays_the_text_of_one_cue(parts):
     for form, unescape in {"srt": lambda cue: cue.replace("\N{WORD JOINER}", ""), "vtt": html.unescape}.items():
         cue = re.split(r"\d --> .*\n", subtitles([Segment(0, 1, text)], form), maxsplit=1)[1]
         assert unescape(cue).split() == text.split() and not re.search(r"\n\n|-->|<b", cue)
+
+
+@pytest.mark.parametrize("damage", ["hole", "cut"])
+def test_a_flac_that_has_lost_sound_is_refused(damage, tmp_path):
+    soundfile.write(tmp_path / "a.flac", synthetic.sound(0, 10, 16000), 16000)
+    data = (tmp_path / "a.flac").read_bytes()
+    half, fifth = len(data) // 2, len(data) // 5
+    (tmp_path / "a.flac").write_bytes(data[:half] + (bytes(fifth) + data[half + fifth :]) * (damage == "hole"))
+    with pytest.raises(etkit.UsageError, match="damaged, or cut short|Invalid data"):
+        read_audio(tmp_path / "a.flac", 16000, 30)
+
+
+def test_a_long_segment_becomes_cues_of_two_lines():
+    words = " ".join(f"word{number}" for number in range(40))
+    cues = [cue.splitlines() for cue in subtitles([Segment(10, 30, words)], "srt").split("\n\n")]
+    assert " ".join(line for cue in cues for line in cue[2:]) == words and max(map(len, cues)) == 4
+    times = [time for cue in cues for time in cue[1].split(" --> ")]
+    assert times == sorted(times) and (times[0], times[-1]) == ("00:00:10,000", "00:00:30,000")

@@ -204,3 +204,17 @@ def test_a_fine_tune_that_has_forgotten_its_timestamps(original, spoken, errors,
     assert [segment.text for segment in reply.segments] == [text.upper() for text in SENTENCES[:2]]
     assert reply.prompt_tokens == 2 * 4  # each window's prompt asks for no timestamps
     assert reply.segments[0].end < 6 and reply.segments[1].start > 42
+
+
+def test_a_change_of_language_is_followed(model, spoken):
+    """Told that it is English, the model would translate the German."""
+    german = spoken("Guten Morgen. Das Wetter ist heute sehr gut, und wir gehen mit den Kindern in den Garten.", "de")
+    reply = model.transcribe(np.concatenate([spoken(SENTENCES[0]), silence(40), german]), language="auto")
+    assert reply.language == "en" and "ferry" in reply.text and "Wetter" in reply.text
+
+
+def test_the_output_never_replaces_the_recording(folder, tmp_path):
+    soundfile.write(tmp_path / "a.wav", silence(1), RATE)
+    cli("transcribe", folder, tmp_path / "a.wav", "-o", tmp_path / "a.wav", "--force").assert_error(2, "being read")
+    cli("transcribe", folder, tmp_path / "a.wav", "-o", tmp_path / "a.vtt", "--format", "srt").assert_error(2, "vtt")
+    assert "No speech" in cli("transcribe", folder, tmp_path / "a.wav").err

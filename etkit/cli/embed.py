@@ -43,7 +43,7 @@ def embed(
     texts = read_lines(file) if file else texts
     if not texts:
         raise UsageError(f"{file} is empty.", "Write one text on each line.")
-    with new_file(output, force) if output else contextlib.nullcontext() as target:
+    with new_file(output, force, file) if output else contextlib.nullcontext() as target:
         import numpy as np
 
         blocks, model = [], load_bundle(bundle)

@@ -15,9 +15,11 @@ Force = Annotated[bool, Option("--force", help="Replace the output file if it ex
 
 
 @contextlib.contextmanager
-def new_file(path: Path, force: bool) -> Iterator[IO[bytes]]:
+def new_file(path: Path, force: bool, source: Path | None) -> Iterator[IO[bytes]]:
     """It appears whole or not at all. A place that can't be written is refused before the work."""
     path = path.expanduser().resolve()
+    if source and path.exists() and source.expanduser().exists() and path.samefile(source.expanduser()):
+        raise UsageError(f"{path} is the file that is being read.", "Choose another name with -o.")
     if path.is_dir() or (path.exists() and not (force and path.is_file())):
         remedy = "Pass --force to replace it, or choose another name." if path.is_file() else "Name a file."
         raise UsageError(f"{path} exists.", remedy)

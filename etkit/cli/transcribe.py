@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Argument, Option
 
 from etkit.cli.files import Force, new_file
-from etkit.cli.output import json_text, write
+from etkit.cli.output import json_text, note, write
 from etkit.cli.run import AsJson, Bundle, checked_manifest, finish_reply, load_bundle, note_if_cut_short
 from etkit.errors import UsageError
 
@@ -37,7 +37,10 @@ def transcribe(
 
     if as_json and form not in (None, "json"):
         raise UsageError(f"--json and --format {form} are both given.", "Give one of them.")
-    form = "json" if as_json else form or _BY_SUFFIX.get(output.suffix.lower() if output else "", "text")
+    named = _BY_SUFFIX.get(output.suffix.lower() if output else "")
+    form = "json" if as_json else form or named or "text"
+    if named not in (None, form):
+        raise UsageError(f"The format is {form}, and the name {output} says {named}.", "Change one of them.")
     manifest = checked_manifest(bundle, "transcribe")
     if form in ("srt", "vtt") and not manifest.speech:
         raise UsageError(
@@ -49,7 +52,7 @@ def transcribe(
     if form == "text" and not (output or manifest.speech):  # a language model is slow enough to read along with
         finish_reply(load_bundle(bundle).transcribe(file, language, write, **options), False)
         return
-    with new_file(output, force) if output else contextlib.nullcontext() as target:
+    with new_file(output, force, file) if output else contextlib.nullcontext() as target:
         with progress.shown():
             reply = load_bundle(bundle).transcribe(file, language, **options)
         if target and reply.finish_reason != "interrupted":
@@ -58,6 +61,8 @@ def transcribe(
             write(_formatted(reply, form))
         if form != "json":
             note_if_cut_short(reply)
+            if not reply.text:
+                note("No speech was found.")
         if reply.finish_reason == "interrupted":
             raise KeyboardInterrupt
 

@@ -87,8 +87,9 @@ class Prompter:
         """A processor's options hold for all pictures. So where one has low detail, each is resized beforehand."""
 
         def resized(part: Part, detail: Detail) -> Part:
-            is_picture = isinstance(part, Image.Image)
-            return self.adapter.resized(part, self.reader.medium("image"), detail) if is_picture else part
+            if isinstance(part, Image.Image):
+                return self.adapter.resized(part, self.reader.medium("image"), detail)
+            return part
 
         keywords = self.adapter.video_keywords([item for message in messages for item in message.media])
         if any(turn.detail == "low" and isinstance(item, Image.Image) for turn in messages for item in turn.media):

@@ -14,6 +14,7 @@ from etkit.errors import UsageError, require_type
 from etkit.inputs.containers import open_container, reason
 
 _BLOCK_SECONDS = 30
+_COUNTED = ("flac", "mov")  # formats whose header has the exact length. FFmpeg passes over what they have lost.
 _LOUDEST = 16  # floats past it are on the scale of integers
 
 
@@ -91,7 +92,7 @@ def _name(source: Any) -> str:
 
 
 def _array(source: Any) -> np.ndarray:
-    require_type("audio", source, np.ndarray | Tensor, "files, or arrays of samples")
+    require_type("audio", source, np.ndarray | Tensor, "a file's path, or an array of samples")
     return np.asarray(source)
 
 
@@ -128,7 +129,9 @@ def _frames(container: Any, rate: int) -> Iterator[Any]:
     import av
 
     resampler, has_sound, failure, end = av.AudioResampler("flt", rate=rate), False, None, 0
-    for packet in container.demux(audio=0):
+    stream, length = container.streams.audio[0], 0
+    for packet in container.demux(stream):
+        length += packet.duration or 0
         try:
             resampled = [part for frame in packet.decode() for part in resampler.resample(frame)]
         except av.InvalidDataError as error:
@@ -140,6 +143,8 @@ def _frames(container: Any, rate: int) -> Iterator[Any]:
         yield from resampled
     if failure and not (has_sound and end):
         raise failure
+    if container.format.name.startswith(_COUNTED) and ((stream.duration or 0) - length) * stream.time_base > 0.5:
+        raise ValueError("it is damaged, or cut short")
     yield from resampler.resample(None)
     if failure:
         raise _Padded(end)
@@ -190,4 +195,6 @@ def _explained(path: Path, limit: str = "") -> Iterator[None]:
         yield
     except (OSError, av.FFmpegError, IndexError, ValueError) as error:
         cause = f"Can't read the audio {path}: {reason(path, error, 'sound')}."
-        raise UsageError(cause, f"Give a WAV, FLAC, MP3, OGG or M4A file{limit}.") from error
+        if isinstance(error, FileNotFoundError):
+            raise UsageError(cause, "Check the path.") from error
+        raise UsageError(cause, f"Give a whole WAV, FLAC, MP3, OGG or M4A file{limit}.") from error

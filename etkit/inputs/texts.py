@@ -14,6 +14,8 @@ from etkit.spec.embedding import NOT_POOLED, Embedding
 _CHARACTERS_PER_TOKEN = 16  # a longer text is read only as far as its tokens reach
 _BEYOND = 64  # tokens past the limit: a word that was cut there changes none before it
 
+_OWN_PROMPT = "Its files name none. If its model card asks for one, pass that text with --prompt, or `prompt=`."
+
 
 class TextReader:
     def __init__(self, tokenizer: Any, embedding: Embedding, context: int) -> None:
@@ -23,7 +25,8 @@ class TextReader:
         """The text of a named prompt, or of the default one."""
         require_type("prompt_name", name, str | None, "the name of one of the bundle's prompts")
         if name is not None and name not in self.prompts:
-            raise UsageError(f"This embedder has no prompt '{name}'.", suggest(name, self.prompts))
+            known = [name for name, text in self.prompts.items() if text]
+            raise UsageError(f"This embedder has no prompt '{name}'.", suggest(name, known) if known else _OWN_PROMPT)
         return self.prompts.get(name or self.embedding.default_prompt_name or "", "")
 
     def inputs(self, texts: Sequence[str], prompt: str, may_cut: bool = False) -> list[tuple[Tensor, Tensor]]:

@@ -2,25 +2,36 @@
 
 import html
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from etkit.runtime.replies import Segment
 
-_LINE = 42  # characters
+_LINE, _LINES = 42, 2  # characters in a line, and lines in a cue
 
 
 def subtitles(segments: Sequence[Segment], form: Literal["srt", "vtt"]) -> str:
     cues = ["WEBVTT\n"] if form == "vtt" else []
-    for number, segment in enumerate(segments, 1):
+    for number, segment in enumerate((cue for segment in segments for cue in _cues(segment)), 1):
         times = " --> ".join(_time(seconds, "." if form == "vtt" else ",") for seconds in (segment.start, segment.end))
-        text = textwrap.fill(" ".join(segment.text.split()), _LINE, break_long_words=False, break_on_hyphens=False)
+        text = segment.text
         # SubRip has no escapes: a word joiner keeps words from being read as a tag or a cue's times.
         inert = text.replace("<", "<\N{WORD JOINER}").replace("-->", "--\N{WORD JOINER}>")
         cues.append(
             f"{times}\n{html.escape(text, quote=False)}\n" if form == "vtt" else f"{number}\n{times}\n{inert}\n"
         )
     return "\n".join(cues)
+
+
+def _cues(segment: Segment) -> Iterator[Segment]:
+    """A long segment's time is shared out by its characters."""
+    lines = textwrap.wrap(" ".join(segment.text.split()), _LINE, break_long_words=False, break_on_hyphens=False)
+    start, pace = segment.start, (segment.end - segment.start) / max(sum(map(len, lines)), 1)
+    for first in range(0, len(lines), _LINES):
+        own = lines[first : first + _LINES]
+        end = start + pace * sum(map(len, own))
+        yield Segment(start, end, "\n".join(own))
+        start = end
 
 
 def _time(seconds: float, point: str) -> str:

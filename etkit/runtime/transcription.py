@@ -105,9 +105,10 @@ class Transcription:
         if not phrase.token_ids:
             return
         result.token_ids += phrase.token_ids
-        result.segments.append(
-            Segment(round(offset + phrase.start, 2), round(offset + phrase.end, 2), phrase.text.strip())
-        )
+        start, end = (round(offset + seconds, 2) for seconds in (phrase.start, phrase.end))
+        if result.segments:  # a timestamp can lie past the pause at which the next window starts
+            result.segments[-1].end = max(min(result.segments[-1].end, start), result.segments[-1].start)
+        result.segments.append(Segment(start, end, phrase.text.strip()))
         self._texts.append(phrase.text if self._texts else phrase.text.lstrip())
         if self._on_text:
             self._on_text(self._texts[-1])

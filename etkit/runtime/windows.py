@@ -22,7 +22,7 @@ from etkit.spec.speech import Speech, SpeechTask
 _LATEST_START = 1.0  # seconds into a window, of its first phrase
 # Past each probability of "no speech", words count only from this mean log-probability on.
 _SURENESS_NEEDED = {0.3: -1.5, 0.6: -0.6}
-_SURE_OF_LANGUAGE = 0.5
+_SURE_OF_LANGUAGE, _SURE_OF_A_CHANGE = 0.5, 0.85
 _KNOWS_TIMESTAMPS = 2e-3  # their probability; fine-tuning without them takes it far lower
 _MOST_COMPRESSIBLE = 2.4  # text that shrinks more is a loop
 _TOKENS_A_SECOND, _FEWEST_TOKENS = 24, 48  # no speech takes more
@@ -53,15 +53,17 @@ class Reading:
 
 
 class WindowReader:
-    """It keeps to the first language that it is sure of. `language` is that, or the latest guess."""
+    """`language` is the given one, the first that it is sure of, or else the latest guess."""
 
     def __init__(
         self, model: Parts, generator: Callable[[GenerationConfig], Generator], language: str | None, task: str | None,
         options: dict[str, Any],
     ) -> None:  # fmt: skip
+        if "prompt_ids" in options:
+            raise UsageError("`transcribe` takes no `prompt_ids`.", "Pass them to `model.generate()`.")
         self._model, self._speech = model, model.speech
         self._task, self.language = _checked_task(task, model.speech), _checked_language(language, model.speech)
-        self._language = self.language  # once it is settled
+        self._is_given, self._language = bool(self.language), self.language  # of the latest window, once it is sure
         defaults, self._options = for_reply(model.generation_config, [model.speech.end_token], 1, options)
         defaults.suppress_tokens = defaults.begin_suppress_tokens = None  # `Rules` is quicker
         self._generator = generator(defaults)
@@ -72,7 +74,7 @@ class WindowReader:
         speech, listener, seconds = self._speech, self._model.listener, len(samples) / self._speech.sample_rate
         listener.hear(window_features(self._model.processor, samples))
         opening = listener.logits_after([speech.start_token])[0].softmax(-1).numpy()
-        language = self._language or listener.likeliest_language()
+        language, is_sure = self._window_language(opening)
         prompt, silence = speech.prompt(language, self._task), opening[speech.no_timestamps_token - 1]
         needed = max((sure for likely, sure in _SURENESS_NEEDED.items() if silence > likely), default=None)
         choice = listener.logits_after(prompt)[0].softmax(-1)
@@ -89,10 +91,20 @@ class WindowReader:
         is_looping = result.finish_reason != "stop" or len(text) > _MOST_COMPRESSIBLE * len(zlib.compress(text))
         if needed and (silence > max(_SURENESS_NEEDED) if is_looping else _sureness(result, speech) < needed):
             phrases, is_looping = [], False
-        if phrases and not is_looping and not self._language:
-            self.language = language
-            self._language = language if opening[speech.languages[str(language)]] > _SURE_OF_LANGUAGE else None
+        if phrases and not is_looping:
+            self.language = self.language if self._language else language
+            self._language = language if is_sure else None
         return Reading(phrases, is_looping, result)
+
+    def _window_language(self, opening: np.ndarray) -> tuple[str | None, bool]:
+        """And whether it is sure. Told the wrong one, a model translates; but short sounds mislead its detection."""
+        if self._is_given:
+            return self._language, True
+        likeliest = self._model.listener.likeliest_language()
+        chance = opening[self._speech.languages[str(likeliest)]]
+        if self._language:
+            return likeliest if chance > _SURE_OF_A_CHANGE else self._language, True
+        return likeliest, chance > _SURE_OF_LANGUAGE
 
     def shortened(self, phrase: Phrase, count: int) -> Phrase:
         return self._phrase(phrase.start, phrase.end, phrase.token_ids[:count])
@@ -142,7 +154,7 @@ def _checked_task(task: Any, speech: Speech) -> SpeechTask:
 
 def _checked_language(language: str | None, speech: Speech) -> str | None:
     require_type("language", language, str | None, "a code such as 'en'")
-    if language:
+    if language and language.strip().lower() != "auto":
         return language_code(language, speech.languages or ["en"])
     return speech.language if speech.languages else "en"
 

@@ -118,7 +118,7 @@ class Medium(BaseModel):
     tokens_per_unit: PositiveInt
     variable_axis: int | None = None  # units may be shorter along this axis, and then give fewer tokens
     bidirectional: bool = False  # a unit's tokens see each other, so one call has to take them all
-    cell: PositiveInt | None = None  # for pictures of any shape: the side of one token's square. See inputs/cells.py.
+    cell: PositiveInt | None = None  # for pictures of any shape: the side of one token's square. See docs/media.md.
     audio: Audio | None = None
     video: Video | None = None
     preparation: Preparation | None = None
