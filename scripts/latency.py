@@ -1,7 +1,7 @@
 """Time what a user waits for, beside the alternative, taking turns.
 
 python scripts/latency.py runner TEXT_BUNDLE              # the Python runner and the stock one; start-up
-python scripts/latency.py image SMOLVLM_BUNDLE PICTURE    # the first token, beside float32 transformers
+python scripts/latency.py image SMOLVLM_BUNDLE PICTURE    # the first token, beside transformers and low detail
 python scripts/latency.py encoder VOXTRAL_BUNDLE CHECKPOINT
 """
 
@@ -76,7 +76,12 @@ def image(bundle: str, picture: str) -> None:
     def first_token(generator: Any) -> float:
         return timed(functools.partial(generator.generate, **inputs, max_new_tokens=1))
 
+    def from_the_file(detail: str) -> float:
+        model.decoder.forget()
+        return timed(functools.partial(model.chat().send, "What is this?", [picture], detail=detail, max_new_tokens=1))
+
     report(2, {"etkit, s": lambda: first_token(model), "transformers, s": lambda: first_token(original)})
+    report(3, {f"{detail} detail, s": functools.partial(from_the_file, detail) for detail in ("high", "low")})
 
 
 @torch.inference_mode()

@@ -79,12 +79,12 @@ def float_method(graph, folder):
     return load_program(folder / "a.pte").load_method("forward")
 
 
-def write_video(path, frames=24, rate=6, size=(160, 96), codec="libx264", rotation=0, seed=0, **options):
+def write_video(path, frames=24, rate=6, size=(160, 96), codec="libx264", rotation=0, seed=0, coding=None, **options):
     """A pan across a picture. With `rotation` it is stored on its side, as phones store it."""
     width, height = size
     scene = np.asarray(synthetic.picture(seed, 2 * width, height))
     with av.open(path, "w", options=options) as container:
-        stream = container.add_stream(codec, rate=rate, pix_fmt="rgb24" if codec == "png" else "yuv420p")
+        stream = container.add_stream(codec, rate, coding, pix_fmt="rgb24" if codec == "png" else "yuv420p")
         stream.width, stream.height = size[::-1] if rotation % 180 else size
         if rotation:
             stream.set_display_rotation(rotation)

@@ -1,8 +1,21 @@
 """Published weights, which these tests download."""
 
+import av
 import pytest
 import torch
-from helpers import GPT2, SMOLLM2, SMOLVLM, STORY, assert_same_generation, cli, run_app, stock_runner, stock_text
+from helpers import (
+    GPT2,
+    SMOLLM2,
+    SMOLVLM,
+    STORY,
+    assert_same_generation,
+    cli,
+    run_app,
+    stock_runner,
+    stock_text,
+    templated,
+    write_video,
+)
 from PIL import Image
 
 import etkit
@@ -10,6 +23,7 @@ from etkit.inputs import synthetic
 from etkit.inputs.messages import Message
 
 smollm2, smolvlm = pytest.mark.xdist_group("SmolLM2"), pytest.mark.xdist_group("SmolVLM")
+SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 TURNS = ["What is the capital of France? Answer briefly.", "And of Japan?", "Say 'thank you' in French."]
 
 
@@ -101,9 +115,27 @@ def test_smolvlm_generates_as_transformers(bundle, original):
     assert_same_generation(model, original(SMOLVLM), inputs, steps=32, tolerance=2e-3)
 
 
-def test_smolvlm2_reads_a_picture(bundle):
-    model = etkit.load(bundle("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", quantize="int8"))
+def red_then_blue(path):
+    with av.open(path, "w") as container:
+        stream = container.add_stream("libx264", 10, width=320, height=180, pix_fmt="yuv420p")
+        for colour in ["red"] * 10 + ["blue"] * 10:
+            container.mux(stream.encode(av.VideoFrame.from_image(Image.new("RGB", (320, 180), colour))))
+        container.mux(stream.encode())
+    return path
+
+
+def test_smolvlm2_reads_a_picture_and_a_video(bundle, tmp_path):
+    folder, video = bundle(SMOLVLM2, quantize="int8"), red_then_blue(tmp_path / "a.mp4")
+    model, question = etkit.load(folder), "Which two colours does the video show?"
     assert "red" in model.chat().send("What colour is this?", Image.new("RGB", (512, 96), "red")).text.lower()
+    [turn] = run_app("stock_multimodal", folder, "--video", video, "--say", question)
+    for text in (turn["text"], model.chat().send(question, videos=[video]).text):
+        assert "red" in text.lower() and "blue" in text.lower()
+
+
+def test_smolvlm2_on_a_video_generates_as_transformers(bundle, original, tmp_path):
+    inputs = templated(SMOLVLM2, ("video", write_video(tmp_path / "a.mp4", 12)), ("text", "Describe this video."))
+    assert_same_generation(etkit.load(bundle(SMOLVLM2)), original(SMOLVLM2), inputs, steps=16, tolerance=2e-3)
 
 
 @smolvlm

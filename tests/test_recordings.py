@@ -94,7 +94,7 @@ def test_a_flac_that_has_lost_sound_is_refused(damage, tmp_path):
     data = (tmp_path / "a.flac").read_bytes()
     half, fifth = len(data) // 2, len(data) // 5
     (tmp_path / "a.flac").write_bytes(data[:half] + (bytes(fifth) + data[half + fifth :]) * (damage == "hole"))
-    with pytest.raises(etkit.UsageError, match="damaged, or cut short|Invalid data"):
+    with pytest.raises(etkit.UsageError, match=r"damaged, or cut short|Invalid data"):
         read_audio(tmp_path / "a.flac", 16000, 30)
 
 

@@ -2,6 +2,7 @@
 
 import sys
 
+import av
 import pytest
 import torch
 from helpers import ROOT, assert_same_generation, cli, run_app, templated, write_sound, write_video
@@ -109,6 +110,25 @@ def test_other_containers_give_the_same_frames_and_times(suffix, codec, tmp_path
     expected = torch.stack([*lossless.frames(range(20))]).float()
     nearest = [int((expected - frame).abs().mean((1, 2, 3)).argmin()) for frame in other.frames([0, 7, 19])]
     assert nearest == [0, 7, 19]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("suffix", ["mp4", "mkv"])
+@pytest.mark.parametrize("is_open", [0, 1])
+def test_seeking_finds_the_frames_of_plain_decoding(suffix, is_open, tmp_path):
+    """In an open group, frames before a keyframe are predicted from it."""
+    coding = {"x264-params": f"keyint=12:bframes=3:b-adapt=0:scenecut=0:open-gop={is_open}"}
+    file = write_video(tmp_path / f"a.{suffix}", 120, 30, coding=coding)
+    with av.open(file) as container:
+        expected = [torch.from_numpy(frame.to_ndarray(format="rgb24")) for frame in container.decode(video=0)]
+
+    @settings(max_examples=20, derandomize=True, deadline=None, database=None)
+    @given(strategies.sets(strategies.integers(0, 119), min_size=1, max_size=6).map(sorted))
+    def check(indices):
+        for index, frame in zip(indices, Footage(file, 60).frames(indices), strict=True):
+            assert torch.equal(frame.permute(1, 2, 0), expected[index])
+
+    check()
 
 
 def cut(file, share=0.6):

@@ -74,7 +74,7 @@ def _source(part: Any, folder: Path) -> Source:
     if isinstance(part, str):
         return "text", part
     kind: Any = part.get("type") if isinstance(part, dict) else None
-    value = part.get("path", part.get(kind)) if kind in ("text", *get_args(Kind)) else None
+    value = (part.get("path") or part.get(kind)) if kind in ("text", *get_args(Kind)) else None
     if value is None or (kind == "text" and not isinstance(value, str)):
         raise UsageError(
             "A part of the message is neither a text nor a picture, a sound or a video on this machine.",

@@ -16,6 +16,8 @@ from etkit.inputs.containers import open_container, reason
 
 MAX_PIXELS = 8192 * 4320  # of a frame
 _MAY_BE_MISSING = 0.5  # seconds by which a file's header and its packets can disagree
+_INDEXED = ("mov", "matroska")  # formats in which a seek is exact
+_WORTH_A_SEEK = 8  # frames: the decoder's threads are that far ahead
 
 
 class Footage:
@@ -25,6 +27,7 @@ class Footage:
         require_type("videos", source, str | os.PathLike | io.BytesIO, "video files")
         self._source = source if isinstance(source, io.BytesIO) else Path(source).expanduser()
         self.name = "the video" if isinstance(source, io.BytesIO) else f"the video {source}"
+        self._keyframes: dict[int, int] = {}  # the time stamps at which decoding can start, by the frame's number
         with self._opened() as (container, stream):
             self._require_within((container.duration or 0) / 1e6, max_seconds)
             self.height, self.width = stream.height, stream.width
@@ -42,8 +45,12 @@ class Footage:
         """The frames of these rising numbers, upright, as bytes [3, height, width]."""
         with self._opened() as (container, stream):
             stream.thread_type = "AUTO"
-            numbered = enumerate(container.decode(stream))
+            numbered, reached = enumerate(container.decode(stream)), 0
             for index in indices:
+                start = max((number for number in self._keyframes if number <= index), default=0)
+                if start > reached + _WORTH_A_SEEK:
+                    numbered = enumerate(_decoded_from(container, stream, self._keyframes[start]), start)
+                reached = index
                 frame = next((frame for number, frame in numbered if number == index or frame.is_corrupt), None)
                 if frame is None or frame.is_corrupt:
                     raise ValueError("it is damaged")
@@ -52,7 +59,7 @@ class Footage:
 
     def _scanned(self, container: Any, stream: Any, max_seconds: int) -> tuple[int, float]:
         """How many frames are shown, and for how long."""
-        count, first, last, end = 0, np.inf, 0.0, 0.0
+        stamps, keys, first, last, end = [], set(), np.inf, 0.0, 0.0
         for packet in container.demux():
             if not packet.size or packet.is_discard:  # a trimmed video keeps what its first frame is predicted from
                 continue
@@ -60,13 +67,17 @@ class Footage:
             stop = start + float((packet.duration or 0) * packet.time_base)
             end = max(end, stop)
             if packet.stream.index == stream.index:
-                count, first, last = count + 1, min(first, start), max(last, stop)
+                stamps.append(packet.pts)
+                keys.update([packet.pts] * packet.is_keyframe)
+                first, last = min(first, start), max(last, stop)
                 self._require_within(last - first, max_seconds)
         if end < (container.duration or 0) / 1e6 - _MAY_BE_MISSING:
             raise ValueError("it is cut short")
-        if count < 2 or last <= first:
+        if len(stamps) < 2 or last <= first:
             raise ValueError("it has no moving picture")
-        return count, last - first
+        if container.format.name.startswith(_INDEXED) and None not in stamps:
+            self._keyframes = {number: stamp for number, stamp in enumerate(sorted(stamps)) if stamp in keys}
+        return len(stamps), last - first
 
     def _require_within(self, seconds: float, max_seconds: int) -> None:
         if seconds > max_seconds + _MAY_BE_MISSING:
@@ -86,3 +97,8 @@ class Footage:
         except (OSError, av.FFmpegError, IndexError, ValueError) as error:
             cause = f"Can't read {self.name}: {reason(source, error, 'video')}."
             raise UsageError(cause, "Give a whole MP4, MOV or WebM file.") from error
+
+
+def _decoded_from(container: Any, stream: Any, stamp: int) -> Iterator[Any]:
+    container.seek(stamp, stream=stream)
+    return (frame for frame in container.decode(stream) if frame.pts >= stamp)

@@ -12,7 +12,7 @@ _LINE, _LINES = 42, 2  # characters in a line, and lines in a cue
 
 def subtitles(segments: Sequence[Segment], form: Literal["srt", "vtt"]) -> str:
     cues = ["WEBVTT\n"] if form == "vtt" else []
-    for number, segment in enumerate((cue for segment in segments for cue in _cues(segment)), 1):
+    for number, segment in enumerate((part for whole in segments for part in _cues(whole)), 1):
         times = " --> ".join(_time(seconds, "." if form == "vtt" else ",") for seconds in (segment.start, segment.end))
         text = segment.text
         # SubRip has no escapes: a word joiner keeps words from being read as a tag or a cue's times.
