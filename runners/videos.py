@@ -15,7 +15,9 @@ def units(file: str, medium: dict[str, Any]) -> Iterator[str | list[Image.Image]
     video, (total, rate) = medium["video"], _measured(file)
     text, group, indices = video["text"], video["frames_per_unit"], sampled(total, rate, video["sampling"])
     count, rule = len(indices), frame_rule(video, len(indices))
-    frames = [[*tiles(frame, rule, medium)][-1] for frame in _frames(file, indices)]
+    frames = [
+        tile for frame in _frames(file, indices) for tile in tiles(frame, rule, medium) if not isinstance(tile, str)
+    ]
     words = text["counts"][count - 1] if "counts" in text else ""
     yield text["before"].format(count=words, duration=datetime.timedelta(seconds=int(total / rate)))
     for start in range(0, count, group):
@@ -25,7 +27,7 @@ def units(file: str, medium: dict[str, Any]) -> Iterator[str | list[Image.Image]
         yield (text["between_units"] if start else "") + text["before_unit"].format(
             clock=clock, seconds=f"{seconds:.1f}"
         )
-        yield [frame for number in own if isinstance(frame := frames[number], Image.Image)]
+        yield [frames[number] for number in own]
         yield text["after_unit"]
     yield text["after"]
 

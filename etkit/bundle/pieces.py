@@ -55,9 +55,11 @@ def prompt_pieces(prompter: Prompter) -> tuple[PromptPieces, Examples]:
     starts = ["first", "later", "first_with_system"] if prompter.has_template else ["first", "later"]
     kinds = [kind for medium in prompter.media for kind in medium.kinds]
     labelled = [(None, ""), *((kind, kind if number else "media") for number, kind in enumerate(kinds))]
-    tried = [_Form(start, *kind) for start in starts for kind in labelled]
-    renderings = [(form, rendering) for form in tried if (rendering := _rendering(prompter, form))]
-    turns = {form.name: cut for form, rendering in renderings if (cut := _cut(rendering.text, form))}
+    forms = [_Form(start, *kind) for start in starts for kind in labelled]
+    tried = [(form, _rendering(prompter, form)) for form in forms]
+    renderings = [(form, rendering) for form, rendering in tried if rendering]
+    cuts = {form.name: _cut(rendering.text, form) for form, rendering in renderings}
+    turns = {name: cut for name, cut in cuts.items() if cut}
     texts = {form.name: rendering.text for form, rendering in renderings}
     pieces = PromptPieces(
         turns=turns,

@@ -86,19 +86,15 @@ class Prompter:
     def _for_processor(self, messages: Sequence[Message]) -> tuple[Sequence[Message], dict[str, Any]]:
         """A processor's options hold for all pictures. So where one has low detail, each is resized beforehand."""
 
-        def resized(part: Part, detail: Detail) -> Part:
-            if isinstance(part, Image.Image):
-                return self.adapter.resized(part, self.reader.medium("image"), detail)
-            return part
-
         keywords = self.adapter.video_keywords([item for message in messages for item in message.media])
         if any(turn.detail == "low" and isinstance(item, Image.Image) for turn in messages for item in turn.media):
-            messages = [
-                dataclasses.replace(turn, before=[resized(part, turn.detail) for part in turn.before])
-                for turn in messages
-            ]
-            keywords |= self.adapter.resized_keywords
+            return [*map(self._resized, messages)], keywords | dict(self.adapter.resized_keywords)
         return messages, keywords
+
+    def _resized(self, turn: Message) -> Message:
+        medium, resized = self.reader.medium("image"), self.adapter.resized
+        parts = [resized(part, medium, turn.detail) if isinstance(part, Image.Image) else part for part in turn.before]
+        return dataclasses.replace(turn, before=parts)
 
     @contextlib.contextmanager
     def _checked(self, text: str) -> Iterator[None]:

@@ -24,9 +24,10 @@ def read_prompt(inputs: Mapping[str, Any], media: Sequence[Medium], adapter: Ada
         )
     ids = _one_sequence(given)
     _check_token_types(ids, given, media, adapter.takes_media)
-    units = [
-        unit for medium in media for name in medium.placeholders for unit in _units(ids, given, medium, name, adapter)
-    ]
+    units = []
+    for medium in media:
+        for name in medium.placeholders:
+            units += _units(ids, given, medium, name, adapter)
     return Prompt(ids, sorted(units, key=lambda unit: int(unit.positions[0])))
 
 
