@@ -157,7 +157,10 @@ def main(description: str | None, start: Callable[[Bundle], tuple[Generate, Call
     generate, join = start(bundle)
     stops, carried = set(bundle.facts["stop_tokens"].values()), ""
     for number, turn in enumerate(args.turns):
-        segments = bundle.segments(turn, number == 0, args.system, carried)
+        try:
+            segments = bundle.segments(turn, number == 0, args.system, carried)
+        except (OSError, ValueError) as error:
+            sys.exit(f"Can't read the turn's media: {error}")
         try:
             tokens = generate(segments, args.max_new_tokens)
         except RuntimeError as error:

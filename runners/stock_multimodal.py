@@ -1,5 +1,6 @@
 """Chat about pictures or audio through ExecuTorch's MultimodalRunner, as Android and iOS apps do."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,8 @@ def as_input(segment: Segment) -> Any:
 
 
 def start(bundle: Bundle) -> tuple[Generate, Callable[[list[str]], str]]:
+    if len(set(bundle.facts["methods"].values())) > 1:
+        sys.exit("The stock runner wants the encoders in model.pte, and this bundle is split.\nUse bare_loop.py.")
     tokenizer, join = undecoded(bundle.folder / bundle.tokenizer["file"])
     runner = stock.MultimodalRunner(str(bundle.folder / "model.pte"), tokenizer)
 

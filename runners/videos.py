@@ -13,6 +13,8 @@ from PIL import Image
 
 def units(file: str, medium: dict[str, Any]) -> Iterator[str | list[Image.Image]]:
     video, (total, rate) = medium["video"], _measured(file)
+    if total / rate > video["max_seconds"] + 0.5:
+        raise ValueError(f"{file} is longer than {video['max_seconds']} s")
     text, group, indices = video["text"], video["frames_per_unit"], sampled(total, rate, video["sampling"])
     count, rule = len(indices), frame_rule(video, len(indices))
     frames = [

@@ -142,6 +142,11 @@ def test_a_part_that_is_none(part, bundle):
         etkit.load(bundle(GEMMA)).chat().send(["Hi", part])
 
 
+def test_an_option_in_a_part_is_refused(bundle):
+    with pytest.raises(etkit.UsageError, match="`detail` has no effect"):
+        etkit.load(bundle(GEMMA)).chat().send([{"type": "image", "path": "a.png", "detail": "low"}])
+
+
 def test_an_apps_features_are_the_processors(bundle):
     from etkit.pte.native import load_program
 

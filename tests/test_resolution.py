@@ -120,7 +120,7 @@ def test_a_picture_past_the_limit_is_scaled_down_or_refused(bundle, standin):
     [
         ("gemma4-multimodal", {"image_tokens": 100}, "Choose from .70, 140"),
         ("gemma4-multimodal", {"clip_seconds": 31}, "up to 30 s"),
-        ("qwen3-vl", {"image_size": (300, 300)}, "nearest is .288, 288"),
+        ("qwen3-vl", {"image_size": (300, 300)}, "scales that to .288, 288"),
         ("qwen3-vl", {"image_size": (320, 320), "image_tokens": 64}, "`image_tokens` has no effect"),
         ("llava", {"image_tokens": 64}, "`image_tokens` has no effect"),
     ],
@@ -171,3 +171,13 @@ def test_low_detail_is_the_processors_own_small_form(name, options, published, s
 def test_an_unknown_detail_is_refused(bundle):
     with pytest.raises(etkit.UsageError, match="'low' or 'high'"):
         etkit.load(bundle("llava")).chat().send("Hi", detail="medium")
+
+
+def test_low_detail_takes_what_high_detail_takes(published):
+    """Scaled down, this picture would be narrower than Qwen's processor allows."""
+    reply = (
+        etkit.load(published("qwen3.5-vision"))
+        .chat()
+        .send("Hi", Image.new("RGB", (20000, 110)), detail="low", max_new_tokens=1)
+    )
+    assert 200 < reply.prompt_tokens < 300

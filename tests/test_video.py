@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import ROOT, assert_same_generation, cli, run_app, templated, write_sound, write_video
 from hypothesis import given, settings, strategies
+from PIL import Image
 
 import etkit
 from etkit.inputs import synthetic
@@ -70,9 +71,7 @@ def test_an_app_takes_the_processors_frames_at_its_size(name, roomy, monkeypatch
         indices = adapter.frame_indices({"total_num_frames": total, "fps": rate, "duration": total / rate})
         assert sampled(total, rate, medium["video"]["sampling"]) == indices
         expected = adapter.resized_frame(torch.zeros(3, height, width, dtype=torch.uint8), len(indices))
-        *_, frame = tiles(
-            synthetic.Image.new("RGB", (width, height)), frame_rule(medium["video"], len(indices)), medium
-        )
+        *_, frame = tiles(Image.new("RGB", (width, height)), frame_rule(medium["video"], len(indices)), medium)
         assert (frame.height, frame.width) == expected.shape[1:]
 
     check()
@@ -131,6 +130,17 @@ def test_seeking_finds_the_frames_of_plain_decoding(suffix, is_open, tmp_path):
     check()
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize("suffix", ["png", "gif"])
+def test_white_goes_behind_a_transparent_frame(suffix, tmp_path):
+    frames = [Image.new("RGBA", (32, 32)) for _ in range(2)]
+    for number, frame in enumerate(frames):
+        frame.putpixel((number, 0), (0, 0, 0, 255))
+    frames[0].save(tmp_path / f"a.{suffix}", save_all=True, append_images=frames[1:], duration=500)
+    [first] = Footage(tmp_path / f"a.{suffix}", 60).frames([0])
+    assert first[:, 0, :2].tolist() == [[0, 255]] * 3
+
+
 def cut(file, share=0.6):
     file.write_bytes(file.read_bytes()[: int(file.stat().st_size * share)])
     return file
@@ -143,7 +153,8 @@ BAD = {
     "cut short": lambda folder: cut(write_video(folder / "a.mov", codec="png", movflags="faststart")),
     "it is cut short": lambda folder: cut(write_video(folder / "a.mkv", codec="ffv1")),
     "no video track": lambda folder: write_sound(folder / "a.wav", 1),
-    "no moving picture": lambda folder: synthetic.picture(0, 64, 64).save(folder / "a.png") or folder / "a.png",
+    "only one frame": lambda folder: synthetic.picture(0, 64, 64).save(folder / "a.png") or folder / "a.png",
+    "it is text": lambda folder: (folder / "a.txt").write_text("hello there\n" * 900) and folder / "a.txt",
     "up to 600 s": lambda folder: write_video(folder / "a.mp4", 700, rate=1, size=(32, 32)),
     "larger --context": lambda folder: write_video(folder / "a.mp4", 40),
 }

@@ -31,7 +31,7 @@ Seed = Annotated[int | None, Option(help="Make sampling repeatable.")]
 
 _CHAT_HELP = (
     "Type a message. /image FILE, /audio FILE, /video FILE and /text WORDS go before the next one, in their order.\n"
-    "/reset starts again, and /quit or Ctrl-D ends."
+    "/detail low or high holds for later pictures, /reset starts again, and /quit or Ctrl-D ends."
 )
 _CUT_SHORT = {
     "length": "The reply reached --max-new-tokens.",
@@ -123,9 +123,13 @@ def chat(
         command, _, rest = (line or "").partition(" ")
         try:
             if command in ("/image", "/audio", "/video"):
+                if not rest:
+                    raise UsageError(f"{command} has no file.", f"Type {command} FILE.")
                 kind = command.removeprefix("/")
                 [attachment] = model.prompter.reader.read([(kind, rest.strip().strip("\"'"))], detail)
                 waiting.append({"type": kind, kind: attachment})
+            elif command == "/detail" and rest in ("high", "low"):
+                detail = "low" if rest == "low" else "high"
             elif command == "/text":
                 waiting.append(rest)
             elif line == "/reset":

@@ -25,7 +25,9 @@ class Reader:
             if kind in medium.kinds:
                 return medium
         cause = "takes no video" if kind == "video" else f"has no {kind} encoder"
-        raise UsageError(f"This bundle {cause}.", f"Leave out the {kind}, or use a model that takes it.")
+        raise UsageError(
+            f"This bundle {cause}.", f"Leave out the {kind}, or export a model with it: see docs/media.md."
+        )
 
     def read(self, sources: Sequence[Source], detail: Detail) -> list[Part]:
         if detail not in get_args(Detail):
@@ -69,6 +71,7 @@ class Reader:
         footage = Footage(source, medium.video.max_seconds)
         metadata = {"total_num_frames": footage.count, "fps": footage.rate, "duration": footage.seconds}
         indices, frames = self._adapter.frame_indices(metadata), []
+        can_trim = medium.video.sampling["per_second"] is not None
         for frame in footage.frames(indices):
             frames.append(self._adapter.resized_frame(frame, len(indices)))
             positions = medium.video_tokens(len(indices), *frames[0].shape[1:])
@@ -76,7 +79,7 @@ class Reader:
                 raise TooLong(
                     f"The {len(indices)} frames of {footage.name} take {positions:,} positions, "
                     f"and this bundle's context is {self._context:,}.",
-                    "Trim it, or export with a larger --context.",
+                    "Trim it, or export with a larger --context." if can_trim else "Export with a larger --context.",
                 )
         return Frames(torch.stack(frames), metadata | {"frames_indices": indices})
 

@@ -70,6 +70,13 @@ def content_sources(content: str | list[Any], folder: Path = Path()) -> list[Sou
     return [_source(part, folder) for part in as_list(content)]
 
 
+def refuse_options_in(content: str | list[Any]) -> None:
+    for part in content if isinstance(content, list) else ():
+        for key in part.keys() - {"type", "path", part.get("type")} if isinstance(part, dict) else ():
+            if part[key] is not None:
+                raise UsageError(f"`{key}` has no effect in a part of a message.", "Pass options to `send`.")
+
+
 def _source(part: Any, folder: Path) -> Source:
     if isinstance(part, str):
         return "text", part

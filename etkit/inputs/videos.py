@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from etkit.errors import UsageError, require_type
 from etkit.inputs.containers import open_container, reason
+from etkit.inputs.pictures import read_image
 
 MAX_PIXELS = 8192 * 4320  # of a frame
 _MAY_BE_MISSING = 0.5  # seconds by which a file's header and its packets can disagree
@@ -54,8 +56,14 @@ class Footage:
                 frame = next((frame for number, frame in numbered if number == index or frame.is_corrupt), None)
                 if frame is None or frame.is_corrupt:
                     raise ValueError("it is damaged")
-                pixels = frame.to_ndarray(format="rgb24", width=self.width, height=self.height)
-                yield torch.from_numpy(np.rot90(pixels, round(frame.rotation / 90)).copy()).permute(2, 0, 1)
+                yield self._upright(frame)
+
+    def _upright(self, frame: Any) -> Tensor:
+        is_transparent = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
+        pixels = frame.to_ndarray(format="rgba" if is_transparent else "rgb24", width=self.width, height=self.height)
+        if is_transparent:
+            pixels = np.asarray(read_image(Image.fromarray(pixels)))
+        return torch.from_numpy(np.rot90(pixels, round(frame.rotation / 90)).copy()).permute(2, 0, 1)
 
     def _scanned(self, container: Any, stream: Any, max_seconds: int) -> tuple[int, float]:
         """How many frames are shown, and for how long."""
@@ -74,7 +82,7 @@ class Footage:
         if end < (container.duration or 0) / 1e6 - _MAY_BE_MISSING:
             raise ValueError("it is cut short")
         if len(stamps) < 2 or last <= first:
-            raise ValueError("it has no moving picture")
+            raise UsageError(f"There is only one frame in {self.name}.", "Give it as a picture.")
         if container.format.name.startswith(_INDEXED) and None not in stamps:
             self._keyframes = {number: stamp for number, stamp in enumerate(sorted(stamps)) if stamp in keys}
         return len(stamps), last - first
@@ -91,6 +99,8 @@ class Footage:
         try:
             file = io.BytesIO(source.getvalue()) if isinstance(source, io.BytesIO) else source.open("rb")
             with file, open_container(file) as container:
+                if container.format.name == "tty":  # FFmpeg would draw it as a terminal does
+                    raise ValueError("it is text")
                 yield container, container.streams.video[0]
         except UsageError:
             raise

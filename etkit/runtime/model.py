@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from etkit.errors import UsageError, require_type
-from etkit.inputs.messages import Detail, Inputs, Message, as_list, content_sources, media_sources
+from etkit.inputs.messages import Detail, Inputs, Message, as_list, content_sources, media_sources, refuse_options_in
 from etkit.inputs.prompts import Prompter
 from etkit.quiet import quiet
 from etkit.runtime.decoder import Decoder
@@ -139,6 +139,7 @@ class Chat:
         """
         require_type("text", text, str | list, "the message's text, or a list of its parts")
         sources = media_sources(images, audio, videos) + content_sources(text)
+        refuse_options_in(text)
         if all(kind == "text" and not source.strip() for kind, source in sources):
             raise UsageError("The prompt is empty.", "Give some text.")
         prompter = self._model.prompter

@@ -91,7 +91,7 @@ class Native(Vision):
         if (height, width) != size:
             raise UsageError(
                 f"This model's processor doesn't keep an image_size of {list(size)}.",
-                f"The nearest is [{height}, {width}].",
+                f"It scales that to [{height}, {width}]: try that size.",
             )
         return self.tiles(height, width, height * width // self.cell**2)
 

@@ -13,6 +13,7 @@ from etkit.errors import UsageError
 from etkit.inputs.messages import Attachment, Detail, Frames, Inputs, Message, Part, kind_of
 from etkit.spec.media import Medium
 
+KEEP_SIZES = {"images_kwargs": {"do_resize": False}}
 _ARGUMENTS = {"image": "images", "audio": "audio", "video": "videos"}  # of a processor
 
 

@@ -1,12 +1,12 @@
 """Gemma 4 scales each picture to a budget of tokens, and pads pictures and clips to the longest."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 from PIL import Image
 from torch import Tensor
 
-from etkit.inputs.adapters.base import on_pixels
+from etkit.inputs.adapters.base import KEEP_SIZES, on_pixels
 from etkit.inputs.adapters.patches import Patches, from_rows, needed
 from etkit.inputs.messages import Detail
 from etkit.spec.media import Medium
@@ -17,7 +17,7 @@ _FRAMES_PER_TOKEN = 4
 class Gemma4(Patches):
     classes = ("Gemma4Processor",)
     further_outputs = ("image_position_ids", "video_position_ids", "num_frames_per_video", "input_features_mask")
-    resized_keywords: ClassVar[Mapping[str, Any]] = {"images_kwargs": {"do_resize": False}}
+    resized_keywords = KEEP_SIZES
 
     def resized(self, picture: Image.Image, medium: Medium, detail: Detail) -> Image.Image:
         rule = medium.preparation

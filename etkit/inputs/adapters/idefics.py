@@ -1,14 +1,14 @@
 """Idefics3 and SmolVLM cut a picture into tiles, and can pad them. A video's frames are tiles too."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor
 
 from etkit.errors import UsageError
-from etkit.inputs.adapters.base import Adapter, ChatOptions, on_pixels, size_of
+from etkit.inputs.adapters.base import KEEP_SIZES, Adapter, ChatOptions, on_pixels, size_of
 from etkit.inputs.messages import Attachment, Detail, Frames, Inputs, Message, kind_of
 from etkit.spec.media import Medium
 
@@ -16,7 +16,7 @@ from etkit.spec.media import Medium
 class Idefics(Adapter):
     classes = ("Idefics3Processor", "SmolVLMProcessor")
     further_outputs = ("pixel_attention_mask",)
-    resized_keywords: ClassVar[Mapping[str, Any]] = {"images_kwargs": {"do_resize": False}}
+    resized_keywords = KEEP_SIZES
 
     def picture_tokens(self, picture: Image.Image, medium: Medium) -> int:
         if not self.processor.image_processor.do_image_splitting:

@@ -59,8 +59,8 @@ def _unit(frames: Tensor, medium: Medium) -> Tensor:
     tokens = height * width // medium.cell**2
     if tokens > medium.tokens_per_unit:
         raise UsageError(
-            f"A picture of {width}x{height} pixels takes {tokens:,} positions, "
+            f"At the {width}x{height} pixels that the processor gave it, a picture takes {tokens:,} positions, "
             f"and this bundle's limit is {medium.tokens_per_unit:,}.",
-            "Use the bundle's own processor, crop a very narrow picture, or export with a larger `image_tokens`.",
+            "Crop it if it is very narrow, and else use the bundle's processor; or export with more `image_tokens`.",
         )
     return cells.as_unit(frames, medium.cell)

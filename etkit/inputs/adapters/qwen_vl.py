@@ -6,7 +6,7 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
-from etkit.inputs.adapters.base import on_pixels, size_of
+from etkit.inputs.adapters.base import KEEP_SIZES, on_pixels, size_of
 from etkit.inputs.adapters.patches import Patches, needed
 from etkit.inputs.messages import Detail
 from etkit.spec.media import Medium
@@ -15,13 +15,16 @@ from etkit.spec.media import Medium
 class QwenVL(Patches):
     classes = ("Qwen3VLProcessor",)
     further_outputs = ("image_grid_thw", "video_grid_thw")
+    resized_keywords = KEEP_SIZES
 
     def resized(self, picture: Image.Image, medium: Medium, detail: Detail) -> Image.Image:
-        if detail == "high" or not medium.cell:
+        if not medium.cell:
             return picture
         settings, rule = self.processor.image_processor, medium.preparation
         assert rule is not None and rule["rule"] == "fit"
-        size = size_of(shortest_edge=rule["min_pixels"], longest_edge=rule["low_pixels"])
+        size = size_of(
+            shortest_edge=rule["min_pixels"], longest_edge=rule["low_pixels" if detail == "low" else "max_pixels"]
+        )
         return on_pixels(picture, lambda pixels: settings.resize(pixels, size, settings.resample, medium.cell))
 
     def resized_frame(self, frame: Tensor, count: int) -> Tensor:
