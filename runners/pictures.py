@@ -19,7 +19,8 @@ def tiles(picture: Image.Image, rule: Rule, medium: dict[str, Any], is_low: bool
         if rule["rule"] == "fill":
             yield picture.resize(_filling(picture.size, cell, most), resample)
             return
-        grid = rule.get("tiles")
+        grid, least = rule.get("tiles"), math.ceil(max(picture.size) / rule["max_ratio"])
+        picture = picture.resize((max(picture.width, least), max(picture.height, least)), resample)
         if grid and not is_low and math.prod(_in_cells(picture.size, cell)) > grid["above_pixels"]:
             yield from _grid(picture, _nearest_grid(picture.size, grid), (grid["side"],) * 2, grid, resample)
             if grid["before_thumbnail"] is None:

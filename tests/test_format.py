@@ -44,6 +44,8 @@ on_one_worker = pytest.mark.xdist_group("release")
 
 def facts(fields, path=()):
     """Each value of a manifest, by its path."""
+    if fields and isinstance(fields, list) and isinstance(fields[0], dict):
+        fields = dict(enumerate(fields))
     if not isinstance(fields, dict):
         return {path: fields}
     return {inner: value for key, part in fields.items() for inner, value in facts(part, (*path, key)).items()}
@@ -106,7 +108,8 @@ def test_a_released_bundle_gives_its_tokens_and_passes_verify(kind, release, sta
 def test_a_released_bundle_in_a_program_without_etkit(release):
     options = ["--image", release / "a.png", "--say", "What is this?", "--max-new-tokens", 12]
     [turn] = run_app("stock_multimodal", release / "vision", *options)
-    assert turn["text"] == json.loads((release / "vision.json").read_bytes())["text"]
+    then = python(release / "runners/stock_multimodal.py", release / "vision", *options).json()
+    assert (turn["text"], turn["segments"]) == (then["text"], then["segments"])
 
 
 @on_one_worker

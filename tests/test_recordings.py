@@ -81,11 +81,12 @@ def test_subtitles():
 
 @seeded
 @given(strategies.lists(strategies.sampled_from(["<b>", "-->", "\n\n", "&amp;", "{\\an8}", "word", " "]), min_size=1))
-def test_any_text_stays_the_text_of_one_cue(parts):
+def test_any_text_stays_the_text_of_its_cues(parts):
     text = "A" + "".join(parts)
     for form, unescape in {"srt": lambda cue: cue.replace("\N{WORD JOINER}", ""), "vtt": html.unescape}.items():
-        cue = re.split(r"\d --> .*\n", subtitles([Segment(0, 1, text)], form), maxsplit=1)[1]
-        assert unescape(cue).split() == text.split() and not re.search(r"\n\n|-->|<b", cue)
+        cues = subtitles([Segment(0, 1, text)], form).removeprefix("WEBVTT\n\n").split("\n\n")
+        shown = " ".join(re.fullmatch(r"(?:\d+\n)?\S+ --> \S+\n(.+)", cue, re.DOTALL)[1] for cue in cues)
+        assert unescape(shown).split() == text.split() and not re.search(r"-->|<b", shown)
 
 
 @pytest.mark.parametrize("damage", ["hole", "cut"])

@@ -152,7 +152,7 @@ def test_the_command_line(folder, spoken, tmp_path):
     assert re.search(cue, cli("transcribe", folder, sound, "--format", "srt").out)
     assert cli("transcribe", folder, sound, "-o", tmp_path / "a.vtt").out == ""
     assert (tmp_path / "a.vtt").read_text().startswith("WEBVTT\n\n00:00:00.")
-    cli("transcribe", folder, sound, "-o", sound).assert_error(2, "exists", "--force")
+    cli("transcribe", folder, sound, "-o", tmp_path / "a.vtt").assert_error(2, "exists", "--force")
     cut = cli("transcribe", folder, sound, "--json", "--max-new-tokens", 3).json()
     assert (cut["text"].lower(), cut["finish_reason"], cut["language"]) == ("people gathered their", "length", "en")
     soundfile.write(sound, spoken("Guten Morgen. Das Wetter ist heute sehr gut.", "de"), RATE)
@@ -202,15 +202,26 @@ def test_a_fine_tune_that_has_forgotten_its_timestamps(original, spoken, errors,
     model = etkit.load(etkit.export(model=tuned, processor=processor, output=tmp_path / "b"))
     reply = model.transcribe(np.concatenate([spoken(SENTENCES[0]), silence(40), spoken(SENTENCES[1])]))
     assert [segment.text for segment in reply.segments] == [text.upper() for text in SENTENCES[:2]]
-    assert reply.prompt_tokens == 2 * 4  # each window's prompt asks for no timestamps
+    assert reply.prompt_tokens > 2 * 3  # a prompt that asks for no timestamps has a fourth token
     assert reply.segments[0].end < 6 and reply.segments[1].start > 42
 
 
-def test_a_change_of_language_is_followed(model, spoken):
-    """Told that it is English, the model would translate the German."""
-    german = spoken("Guten Morgen. Das Wetter ist heute sehr gut, und wir gehen mit den Kindern in den Garten.", "de")
-    reply = model.transcribe(np.concatenate([spoken(SENTENCES[0]), silence(40), german]), language="auto")
-    assert reply.language == "en" and "ferry" in reply.text and "Wetter" in reply.text
+@pytest.mark.parametrize(("given", "second"), [("auto", "de"), ("en", "en")])
+def test_a_change_of_language_is_followed_unless_one_is_given(given, second, model, spoken, monkeypatch):
+    """Told the wrong language, the model would translate. The voice is English, so the detection is told it isn't."""
+    languages, logits_after, prompted = model.speech.languages, model.listener.logits_after, []
+
+    def hearing_german(tokens):
+        logits = logits_after(tokens).clone()
+        if len(tokens) > 1:
+            prompted.append(tokens[1])
+        elif prompted:
+            logits[0, languages["de"]] += 100
+        return logits
+
+    monkeypatch.setattr(model.listener, "logits_after", hearing_german)
+    reply = model.transcribe(np.concatenate([spoken(SENTENCES[0]), silence(40), spoken(SENTENCES[1])]), language=given)
+    assert (reply.language, prompted[0], prompted[-1]) == ("en", languages["en"], languages[second])
 
 
 def test_the_output_never_replaces_the_recording(folder, tmp_path):

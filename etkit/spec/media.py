@@ -62,6 +62,7 @@ class Fit(TypedDict):
     min_pixels: int
     max_pixels: int
     low_pixels: int  # in place of `max_pixels`, for low detail
+    max_ratio: int  # of the sides: a narrower picture is first widened to it
     tiles: NotRequired[Grid]
 
 

@@ -29,7 +29,7 @@ class Lfm2Vl(Native):
             settings.max_image_tokens, settings.min_image_tokens = tokens, min(settings.min_image_tokens, tokens // 4)
             settings.do_image_splitting = 0 < self._tile_tokens <= tokens and not self.recipe.image_size
         least, most = settings.min_image_tokens * area, settings.max_image_tokens * area
-        rule = Fit(rule="fit", resample=self.resample, min_pixels=least, max_pixels=most, low_pixels=most)
+        rule = self.fitting(settings, least, most, most)
         if settings.do_image_splitting and settings.max_tiles > 1:
             is_marked = processor.use_image_special_tokens
             rule["tiles"] = Grid(

@@ -1,18 +1,21 @@
 """What families share whose vision encoder takes pictures of any shape. See etkit/inputs/cells.py."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from etkit.capture.families.base import Encoder, Function
-from etkit.capture.families.vision import Vision
+from etkit.capture.families.vision import Vision, filter_of
 from etkit.errors import UsageError
 from etkit.graph.dims import LENGTH
 from etkit.graph.ir import TensorType
 from etkit.inputs import adapters, cells
 from etkit.inputs.adapters.patches import Patches
-from etkit.spec.media import Medium, Preparation, Video
+from etkit.spec.media import Fit, Medium, Preparation, Video
+
+_NARROWEST = 200  # the ratio of sides past which processors refuse a picture
 
 
 @dataclass
@@ -58,6 +61,13 @@ class Native(Vision):
     @property
     def cell(self) -> int:
         return self.patch * self.merge
+
+    def fitting(self, settings: Any, least: int, most: int, low: int) -> Fit:
+        """The rule of a processor that keeps a picture's size, from `least` to `most` pixels."""
+        ratio = min(_NARROWEST, most // self.cell**2)  # at which one row of cells fills the limit
+        return Fit(
+            rule="fit", resample=filter_of(settings), min_pixels=least, max_pixels=most, low_pixels=low, max_ratio=ratio
+        )
 
     def encoders(self, context: int) -> list[Encoder]:
         if self.recipe.image_size:

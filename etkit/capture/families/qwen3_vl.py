@@ -10,7 +10,6 @@ from transformers.image_utils import SizeDict
 
 from etkit.capture.attention import Step
 from etkit.capture.families.native import Native, Patched
-from etkit.capture.families.vision import filter_of
 from etkit.spec.media import Fit, Sampling, Video, VideoText
 
 _USUAL_TOKENS = 1024  # a megapixel. The published limit is 16 times that, which no phone has the memory for.
@@ -36,7 +35,7 @@ class Qwen3VL(Native):
         least = min(settings.size["shortest_edge"], most // 4)  # scaling up rounds up, and has to stay within the limit
         settings.size = SizeDict(shortest_edge=least, longest_edge=most)
         low = max(most // 4, 2 * least)
-        return Fit(rule="fit", resample=self.resample, min_pixels=least, max_pixels=most, low_pixels=low)
+        return self.fitting(settings, least, most, low)
 
     def video(self, tokens: int, context: int) -> Video:
         """All frames together take up to half of the context, which leaves room for their times."""
@@ -53,9 +52,7 @@ class Qwen3VL(Native):
             sampling=Sampling(
                 rule="round", per_second=settings.fps, least=settings.min_frames, most=settings.max_frames
             ),
-            preparation=Fit(
-                rule="fit", resample=filter_of(settings), min_pixels=least, max_pixels=most, low_pixels=most
-            ),
+            preparation=self.fitting(settings, least, most, most),
             max_frame_pixels=settings.max_video_tokens * area,
             text=VideoText(
                 before="",

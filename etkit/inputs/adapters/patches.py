@@ -1,5 +1,6 @@
 """What processors share that choose a size for each picture, and hand out its patches as rows."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,9 +20,12 @@ class Patches(Adapter):
         raise NotImplementedError
 
     def fitted(self, picture: Image.Image, medium: Medium) -> Image.Image:
-        if medium.cell:
-            return picture
+        """A picture that is too narrow for the processor, or for the limit, is widened."""
         height, width = medium.unit_shape[2:]
+        if medium.cell:
+            rule = medium.preparation
+            least = math.ceil(max(picture.size) / rule["max_ratio"]) if rule and rule["rule"] == "fit" else 0
+            width, height = (max(side, least) for side in picture.size)
         return picture.resize((width, height), int(self.processor.image_processor.resample))
 
     def picture_tokens(self, picture: Image.Image, medium: Medium) -> int:
@@ -61,6 +65,6 @@ def _unit(frames: Tensor, medium: Medium) -> Tensor:
         raise UsageError(
             f"At the {width}x{height} pixels that the processor gave it, a picture takes {tokens:,} positions, "
             f"and this bundle's limit is {medium.tokens_per_unit:,}.",
-            "Crop it if it is very narrow, and else use the bundle's processor; or export with more `image_tokens`.",
+            "Pass the picture to `send`, use the bundle's processor, or export with more `image_tokens`.",
         )
     return cells.as_unit(frames, medium.cell)
