@@ -9,7 +9,8 @@ import tarfile
 
 import pytest
 import soundfile
-from helpers import ROOT, cli, python, run_app
+from helpers import ROOT, cli, edit_json, python, run_app
+from transformers import Qwen2VLImageProcessor
 
 import etkit
 from etkit.inputs import synthetic
@@ -20,7 +21,7 @@ from etkit.spec.recipe import Recipe, read
 RELEASE = "acdece9"  # it writes format 1
 KINDS = {
     "text": ("llama3", {"quantize": "int4"}),
-    "vision": ("qwen3-vl", {"quantize": "int8", "image_size": [256, 288]}),
+    "vision": ("qwen3-vl", {"quantize": "int8", "image_size": [64, 96]}),
     "split": ("smolvlm", {"quantize": "none", "split": True}),
     "audio": ("granite-speech", {"quantize": "int8", "clip_seconds": 6}),
     "recurrent": ("lfm2", {"quantize": "int8"}),
@@ -82,9 +83,13 @@ def release(tmp_path_factory, standin):
         pytest.skip(f"This copy of the repository doesn't have the commit {RELEASE}.")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(folder)
-    synthetic.picture(0, 288, 256).save(folder / "a.png")
+    synthetic.picture(0, 96, 64).save(folder / "a.png")
     soundfile.write(folder / "a.wav", synthetic.sound(0, 2, 16000), 16000, "FLOAT")
     jobs = {kind: (str(standin(name)), options) for kind, (name, options) in KINDS.items()}
+    # The release keeps only sizes that the processor does, and the published one scales small pictures up.
+    small = shutil.copytree(standin("qwen3-vl"), tmp_path_factory.mktemp("small") / "qwen3-vl")
+    edit_json(small / "processor_config.json", image_processor=Qwen2VLImageProcessor(patch_size=16).to_dict())
+    jobs["vision"] = str(small), KINDS["vision"][1]
     outcome = python("-c", EXPORT, json.dumps(jobs), cwd=folder, env=os.environ | {"PYTHONPATH": str(folder)})
     assert outcome.status == 0, outcome.err[-3000:]
     return folder
@@ -108,6 +113,7 @@ def test_a_released_bundle_gives_its_tokens_and_passes_verify(kind, release, sta
 def test_a_released_bundle_in_a_program_without_etkit(release):
     options = ["--image", release / "a.png", "--say", "What is this?", "--max-new-tokens", 12]
     [turn] = run_app("stock_multimodal", release / "vision", *options)
+    assert turn["text"] == json.loads((release / "vision.json").read_bytes())["text"]
     then = python(release / "runners/stock_multimodal.py", release / "vision", *options).json()
     assert (turn["text"], turn["segments"]) == (then["text"], then["segments"])
 

@@ -191,10 +191,11 @@ def test_a_fine_tune_that_has_forgotten_its_timestamps(original, spoken, errors,
     tuned, processor = copy.deepcopy(original("openai/whisper-tiny")), transformers.AutoProcessor.from_pretrained(BASE)
     processor.tokenizer.set_prefix_tokens("en", "transcribe")
     with torch.no_grad():
-        sounds = processor([spoken(text) for text in SENTENCES[:3]], sampling_rate=RATE, return_tensors="pt")
+        clips = [np.concatenate([silence(0.3 * number), spoken(text)]) for number, text in enumerate(SENTENCES[:3])]
+        sounds = processor(clips, sampling_rate=RATE, return_tensors="pt")
         heard = tuned.get_encoder()(sounds.input_features).last_hidden_state.split(1)
     optimizer = torch.optim.Adam(tuned.model.decoder.layers.parameters(), 1e-4)
-    for text, states in list(zip(SENTENCES, heard, strict=False)) * 8:
+    for text, states in list(zip(SENTENCES, heard, strict=False)) * 16:
         labels = processor.tokenizer(f" {text.upper()}", return_tensors="pt").input_ids[:, 1:]
         tuned(encoder_outputs=(states,), labels=labels).loss.backward()
         optimizer.step()
@@ -202,7 +203,7 @@ def test_a_fine_tune_that_has_forgotten_its_timestamps(original, spoken, errors,
     model = etkit.load(etkit.export(model=tuned, processor=processor, output=tmp_path / "b"))
     reply = model.transcribe(np.concatenate([spoken(SENTENCES[0]), silence(40), spoken(SENTENCES[1])]))
     assert [segment.text for segment in reply.segments] == [text.upper() for text in SENTENCES[:2]]
-    assert reply.prompt_tokens > 2 * 3  # a prompt that asks for no timestamps has a fourth token
+    assert reply.prompt_tokens == 2 * 4  # each window's prompt asks for no timestamps
     assert reply.segments[0].end < 6 and reply.segments[1].start > 42
 
 

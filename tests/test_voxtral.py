@@ -115,10 +115,10 @@ def test_bad_audio(bundle, tmp_path):
         "empty.wav": "empty",
         "corrupt.mp3": "Invalid",
         "none.wav": "no samples",
-        "long.wav": "longer than the 150 s",
+        "long.wav": "longer",
         "absent.wav": "No such",
     }.items():
-        cli("transcribe", bundle("voxtral"), tmp_path / name).assert_error(2, name, cause)
+        cli("transcribe", bundle("voxtral"), tmp_path / name).assert_error(2, name, cause, "150 s")
 
 
 def test_export_memory_follows_neither_depth_nor_context(standin, tmp_path):

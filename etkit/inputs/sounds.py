@@ -28,7 +28,7 @@ def read_audio(source: Any, rate: int, max_seconds: int) -> np.ndarray:
         samples = _decoded(Path(source).expanduser(), rate, max_seconds * rate)
     else:
         samples = _as_floats(_array(source))
-    _require_sound(samples, source, rate)
+    _require_sound(samples, source, rate, f" of up to {max_seconds} s")
     if len(samples) > max_seconds * rate:
         raise UsageError(
             f"{_name(source)} is longer than the {max_seconds} s that this bundle takes.",
@@ -102,11 +102,11 @@ def _not_mono(source: Any, rate: int) -> UsageError:
     )
 
 
-def _require_sound(samples: np.ndarray, source: Any, rate: int) -> None:
+def _require_sound(samples: np.ndarray, source: Any, rate: int, limit: str = "") -> None:
     if samples.ndim != 1 or not np.isfinite(samples).all():
         raise _not_mono(source, rate)
     if not len(samples):
-        raise UsageError(f"{_name(source)} has no samples.", "Give a recording with some sound in it.")
+        raise UsageError(f"{_name(source)} has no samples.", f"Give a recording{limit} with some sound in it.")
 
 
 def _as_floats(samples: np.ndarray) -> np.ndarray:
@@ -196,5 +196,5 @@ def _explained(path: Path, limit: str = "") -> Iterator[None]:
     except (OSError, av.FFmpegError, IndexError, ValueError) as error:
         cause = f"Can't read the audio {path}: {reason(path, error, 'sound')}."
         if isinstance(error, FileNotFoundError):
-            raise UsageError(cause, "Check the path.") from error
+            raise UsageError(cause, f"Check the path, which has to name a recording{limit}.") from error
         raise UsageError(cause, f"Give a whole WAV, FLAC, MP3, OGG or M4A file{limit}.") from error
