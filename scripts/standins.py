@@ -105,6 +105,19 @@ def random_weight(name: str, like: Tensor, full: bool) -> Tensor:
     return values.mul_(gain * like[0].numel() ** -0.5)
 
 
+def randomize(model: Any) -> None:
+    """Give a model in memory such weights. What is stored beside its parameters is moved, unless it is a whole number."""
+    parameters = dict(model.named_parameters())
+    for name, tensor in model.state_dict().items():
+        if name in parameters and tensor.is_floating_point():
+            is_stack = tensor.dim() == 3 and "conv" not in name  # of experts
+            weight = random_weight(name, tensor.flatten(0, 1) if is_stack else tensor, False).reshape(tensor.shape)
+            starts_at_zero = tensor.dim() == 1 and "norm" in name and name.endswith("weight") and not tensor.any()
+            tensor.copy_(weight - 1 if starts_at_zero else weight)
+        elif tensor.is_floating_point() and tensor.dim() < 2:
+            tensor += 0.1 * torch.rand_like(tensor)
+
+
 def _unspeakable(config: Any, tokenizer: Any) -> list[int]:
     """Tokens that a random model is kept from choosing: special ones, and parts of characters."""
     size = config.get_text_config().vocab_size

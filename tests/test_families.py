@@ -11,7 +11,7 @@ from hypothesis import given, settings, strategies
 from standin_shapes import GENERIC, TINY, WINDOW
 
 import etkit
-from etkit.capture.attention import Step
+from etkit.capture.step import Step
 from etkit.inputs.stitching import Prompt, cut_before
 from etkit.pte.summary import summarize
 from etkit.spec.recipe import shipped

@@ -69,9 +69,9 @@ def _required_close(name: str, found: Tensor, expected: Tensor) -> float:
 
 
 def exported_program(graph: Graph, stateless: bool) -> torch.export.ExportedProgram:
-    if any(node.op is ops.delta_rule for node in graph.nodes):
+    if any(node.op in (ops.delta_rule, ops.scan) for node in graph.nodes):
         raise UnsupportedError(
-            "The pt2 backend can't export the gated delta rule: plain ATen has no loop over tokens.",
+            "The pt2 backend can't export this model's recurrence: plain ATen has no loop over tokens.",
             "Use --backend xnnpack.",
         )
     bounds = graph.bounds
@@ -119,7 +119,7 @@ class _Replay(torch.nn.Module):
         before = given if self._stateless else [self.get_buffer(state.name) for state in states]
         call = Call(self._graph, inputs, dict(zip(states, before, strict=True)))
         call.values |= {node: getattr(self, name) for node, name in self._names.items()}
-        _compute(self._graph, call, [node for node in self._graph.nodes if not node.when])
+        _compute(self._graph, call, _always_computed(self._graph))
         results, after = [call.values[node] for node in self._graph.outputs], [call.states[state] for state in states]
         if self._stateless:
             results += after
@@ -142,6 +142,11 @@ class _CrossDecoder(_Replay):
 class _Function(_Replay):
     def forward(self, inputs: Tensor, *others: Tensor) -> Any:
         return self.compute((inputs, *others), ())
+
+
+def _always_computed(graph: Graph) -> list[Node]:
+    """Experts too: one that no token chose is given no rows."""
+    return [node for node in graph.nodes if all(part.predicate.op is ops.is_chosen for part in node.when)]
 
 
 def _compute(graph: Graph, call: Call, nodes: Sequence[Node]) -> None:

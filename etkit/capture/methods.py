@@ -3,18 +3,17 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.activations import NewGELUActivation
 
-from etkit.capture import attention, rope
+from etkit.capture import handwritten, rope, substitutes
 from etkit.capture.families.base import Encoder, Family, Function, Multimodal
+from etkit.capture.step import Step
 from etkit.errors import UnsupportedError, UsageError
-from etkit.graph.dims import LENGTH, Dim
-from etkit.graph.ir import Graph, TensorType
+from etkit.graph.dims import LENGTH, ROUTED, Dim
+from etkit.graph.ir import Graph, Node, TensorType
 from etkit.graph.trace import trace
 from etkit.spec.embedding import Embedding
 from etkit.spec.manifest import decoder_method
@@ -73,20 +72,26 @@ def trace_methods(family: Family, tokens: int) -> Methods:
 
 def trace_decoder(family: Family, context: int, length: int, tokens: int = 0, all_positions: bool = False) -> Graph:
     model, threshold = family.model, rope.threshold(family.model, context)
+    by_itself = family.attends_by_itself()
+    masks: set[Node] = set()
 
     def forward(inputs: Tensor, cache_position: Tensor) -> Tensor:
-        step = attention.Step(rope.checked_positions(cache_position, context, threshold), context, length)
+        positions = rope.checked_positions(cache_position, context, threshold)
+        step = Step(positions, context, length, attends_by_itself=by_itself)
         with step.active(), rope.adapted(model, cache_position, threshold):
             logits = family.decode(step, inputs, logits_to_keep=0 if all_positions else 1)
         if step.unattended:
             raise UnsupportedError("its attention does not go through transformers' AttentionInterface")
+        masks.update(step.masks)
         return covering(logits if all_positions else logits[:, -1:], tokens)
 
     first = IDS
     if isinstance(family, Multimodal):
         first = TensorType((1, LENGTH, model.get_input_embeddings().embedding_dim + family.extra_channels), model.dtype)
     with traceable(family):
-        graph = trace(forward, [first, POSITIONS], {LENGTH: range(1, length + 1)}, model)
+        graph = trace(forward, [first, POSITIONS], dict.fromkeys([LENGTH, ROUTED], range(1, length + 1)), model)
+    if by_itself:
+        handwritten.recognise(graph, masks)
     if not graph.states:
         raise UnsupportedError(
             f"Can't export {type(model).__name__}: it keeps nothing in the cache that it is given.",
@@ -127,9 +132,7 @@ def _trace_function(family: Family, function: Function) -> Graph:
 
 @contextlib.contextmanager
 def traceable(family: Family) -> Iterator[None]:
-    # GPT-2 spells the tanh GELU out. As one operator it takes fewer nodes, and loses nothing to cancellation.
-    gelu = mock.patch.object(NewGELUActivation, "forward", lambda module, x: F.gelu(x, approximate="tanh"))
-    with gelu, attention.replaced(family.model), family.adapted():
+    with substitutes.substituted(family.model), family.adapted():
         yield
 
 
@@ -140,6 +143,12 @@ def _context(family: Family) -> int:
         raise UsageError(
             f"A context of {context} is more than this model's {trained} positions.",
             f"Pass --context {trained} or less.",
+        )
+    indexed = substitutes.indexed_keys(family.model)
+    if indexed and context > indexed:
+        raise UsageError(
+            f"Past {indexed} positions this model's attention picks its keys by an index, which etkit doesn't have.",
+            f"Pass --context {indexed} or less.",
         )
     return context
 

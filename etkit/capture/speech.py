@@ -5,10 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from etkit.capture import attention, rope
+from etkit.capture import rope
 from etkit.capture.families.base import Recognizer
 from etkit.capture.logmel import SAMPLES
 from etkit.capture.methods import IDS, POSITIONS, Methods, covering, traceable
+from etkit.capture.step import Step
 from etkit.graph.dims import LENGTH
 from etkit.graph.holding import hold_from_first_call
 from etkit.graph.ir import Graph, TensorType
@@ -50,9 +51,9 @@ def trace_for_all_positions(family: Recognizer, encoded: TensorType, length: int
         return trace(_decoding(family, length), [IDS, POSITIONS, encoded], {LENGTH: range(1, length + 1)}, family.model)
 
 
-def _step(family: Recognizer, position: Tensor, length: int) -> attention.Step:
+def _step(family: Recognizer, position: Tensor, length: int) -> Step:
     context = family.trained_context()
-    return attention.Step(rope.checked_positions(position, context, None), context, length, has_cross_attention=True)
+    return Step(rope.checked_positions(position, context, None), context, length, has_cross_attention=True)
 
 
 def _decoding(family: Recognizer, length: int) -> Callable[..., Tensor]:

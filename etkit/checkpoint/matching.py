@@ -8,35 +8,54 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, rename_source_key
+from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 
+from etkit.checkpoint.conversions import Conversion, recent_results
 from etkit.checkpoint.parts import already_quantized
-from etkit.errors import EtkitError
+from etkit.errors import SAVE_AGAIN, EtkitError, first_line
 from etkit.graph.lazy import Reader
 
 _SAME_RUN = "config.json and the weights have to come from the same model."
 
 
-def matched(model: Any, stored: Mapping[str, Reader], checkpoint: str) -> dict[str, Reader] | None:
-    """A reader for each of the model's tensors; None if transformers has to put some together from several."""
+def matched(model: Any, stored: Mapping[str, Reader], checkpoint: str) -> dict[str, Reader]:
+    """A reader for each of the model's tensors."""
     transforms = get_model_conversion_mapping(model)
     converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
     renamings = [transform for transform in transforms if transform not in converters]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     tensors = model.state_dict(keep_vars=True)
     readers, strays = {}, []
-    for key, reader in stored.items():
-        name, is_converted = rename_source_key(key, renamings, converters, model.base_model_prefix, tensors)
+    conversions: dict[str, Conversion] = {}
+    for key in sorted(stored, key=dot_natural_key):  # experts are stacked in this order
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, tensors)
         if name not in tensors and key in tensors:
-            name, is_converted = key, None
+            name, pattern = key, None
         if name not in tensors:
             strays.append(name)
-        elif is_converted:
-            return None
+        elif pattern:
+            conversion = conversions.setdefault(name, Conversion(model, by_pattern[pattern], name))
+            conversion.sources.append((key, pattern, stored[key]))
         else:
-            _check_fit(key, reader(), tensors[name], checkpoint)
-            readers[name] = reader
+            _check_fit(key, stored[key](), tensors[name], checkpoint)
+            readers[name] = stored[key]
+    readers |= _converted(conversions.values(), tensors, checkpoint)
     _tie(readers, tensors)
     refuse_leftovers(model, tensors.keys() - readers.keys(), strays, checkpoint)
+    return readers
+
+
+def _converted(conversions: Iterable[Conversion], tensors: Mapping[str, Tensor], checkpoint: str) -> dict[str, Reader]:
+    readers, read = {}, recent_results()
+    for conversion in conversions:
+        try:
+            outlines = conversion.outlines()
+        except (RuntimeError, ValueError) as error:
+            cause = f"The parts of {conversion.name} in {checkpoint} don't fit together: {first_line(error)}."
+            raise EtkitError(cause, SAVE_AGAIN) from error
+        for name in outlines.keys() & tensors.keys():
+            _check_fit(name, outlines[name], tensors[name], checkpoint)
+            readers[name] = conversion.reader(name, read)
     return readers
 
 

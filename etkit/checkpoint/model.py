@@ -10,15 +10,14 @@ import transformers
 from accelerate import init_empty_weights
 from transformers import AutoConfig, GenerationConfig
 
-from etkit.checkpoint.matching import is_plain_float, matched, refuse_leftovers
+from etkit.checkpoint.matching import is_plain_float, matched
 from etkit.checkpoint.parts import KnownLoading, Loading, Parts, already_quantized, refuse_other_kinds
 from etkit.checkpoint.pooling import Head
 from etkit.checkpoint.processors import given_processor, read_processor
 from etkit.checkpoint.sentences import Sentences
 from etkit.checkpoint.source import Source
 from etkit.checkpoint.weights import attach, file_readers, readers_of
-from etkit.errors import SAVE_AGAIN, EtkitError, UnsupportedError, UsageError, first_line
-from etkit.graph.lazy import Reader
+from etkit.errors import EtkitError, UnsupportedError, UsageError, first_line
 from etkit.progress import notice
 
 
@@ -42,11 +41,7 @@ def open_checkpoint(parts: Parts, processor: Any, dtype: torch.dtype) -> Checkpo
     model = _skeleton(parts, dtype)
     processor = read_processor(parts, model.config) if processor is None else given_processor(processor, parts.loading)
     stored = {key: reader for file in parts.whole.shards() for key, reader in file_readers(file).items()}
-    readers = matched(model, stored, parts.whole.name)
-    if readers is None:
-        model = _converted(model, stored, parts.whole.name)
-    else:
-        attach(model, readers, dtype)
+    attach(model, matched(model, stored, parts.whole.name), dtype)
     model.generation_config = _generation_config(parts)
     rows = model.get_input_embeddings().num_embeddings
     if parts.adapter:
@@ -115,18 +110,6 @@ def _skeleton(parts: Parts, dtype: torch.dtype) -> Any:
     if parts.sentences and getattr(model, "pooler", None):  # BERT's own, which an embedder doesn't use and may lack
         model.pooler = None
     model.tie_weights()
-    return model
-
-
-def _converted(skeleton: Any, stored: dict[str, Reader], name: str) -> Any:
-    """Only transformers can put these weights together, and it does so in memory."""
-    tensors = {key: read() for key, read in stored.items()}
-    options = {"config": skeleton.config, "dtype": skeleton.dtype, "attn_implementation": "eager"}
-    try:
-        model, report = type(skeleton).from_pretrained(None, state_dict=tensors, output_loading_info=True, **options)
-    except RuntimeError as error:
-        raise EtkitError(f"The weights of {name} don't fit its config: {first_line(error)}.", SAVE_AGAIN) from error
-    refuse_leftovers(model, report["missing_keys"], report["unexpected_keys"], name)
     return model
 
 

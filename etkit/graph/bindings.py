@@ -45,21 +45,26 @@ class Bindings:
         self._temporary: set[int] = set()
         self._read: set[int] = set()
         self._overwritten: set[int] = set()
-        self._outside_branch: set[int] | None = None  # within a branch: the traced tensors from before it
+        self._of_branch: set[int] | None = None  # within a branch: the tensors that it has bound
 
     @contextlib.contextmanager
     def within_branch(self) -> Iterator[None]:
         """A write to an earlier tensor would reach the calls that don't take the branch."""
-        before, self._outside_branch = self._outside_branch, set(self._bindings)
+        before, self._of_branch = self._of_branch, set()
         yield
-        self._outside_branch = before
+        self._of_branch = before
 
     def bind(self, tensor: Tensor, node: Node) -> None:
-        self._bindings[id(tensor)] = _Binding(tensor, node)
+        self._add(_Binding(tensor, node))
 
     def bind_view(self, tensor: Tensor, view: View) -> None:
         base_node = self.node(view.base)
-        self._bindings[id(tensor)] = _Binding(tensor, view.derive(base_node), view, base_node)
+        self._add(_Binding(tensor, view.derive(base_node), view, base_node))
+
+    def _add(self, binding: _Binding) -> None:
+        self._bindings[id(binding.tensor)] = binding
+        if self._of_branch is not None:
+            self._of_branch.add(id(binding.tensor))
 
     def is_traced(self, arg: Any) -> bool:
         if isinstance(arg, LazyWeight | FakeTensor | torch.SymInt | torch.SymFloat):
@@ -78,7 +83,7 @@ class Bindings:
         """The model's own tensors outlive a call: one that is read and then changed is a state."""
         if isinstance(tensor, LazyWeight) or (_memory(tensor) in self._read and _memory(tensor) not in self._temporary):
             raise UnsupportedError(_OWN_TENSOR)
-        if self._outside_branch is not None:
+        if self._of_branch is not None:
             raise UnsupportedError(_FROM_A_BRANCH)
 
     def node(self, tensor: Tensor) -> Node:
@@ -110,7 +115,7 @@ class Bindings:
         """`tensor` now holds `node`; or, for None, something that can't be known."""
         binding = self._bindings.get(id(tensor))
         view = binding.view if binding else None
-        if id(tensor) in (self._outside_branch or ()):
+        if binding and self._of_branch is not None and id(tensor) not in self._of_branch:
             raise UnsupportedError(_FROM_A_BRANCH)
         if view is None:
             if not isinstance(tensor, FakeTensor):

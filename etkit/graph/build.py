@@ -53,7 +53,7 @@ class Builder:
         arguments = list(leaves((node.args, node.kwargs)))
         if self.when and any(isinstance(arg, State) for arg in arguments):
             raise UnsupportedError("it uses a state within a branch")
-        if node.op not in (ops.cond, ops.hold):
+        if node.op not in (ops.cond, ops.hold, ops.mix):
             self.require_in_reach(node.inputs())
         node.module, node.fixed = self.module, all(map(_is_fixed, arguments))
         node.when = () if node.fixed else self.when

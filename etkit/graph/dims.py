@@ -21,6 +21,7 @@ def size(name: str) -> Size:
 
 
 LENGTH = size("length")  # of a decoder's input, or of a clip
+ROUTED = size("routed")  # the rows that the running expert is given
 
 FUNCTIONS = {
     "Add": operator.add,

@@ -125,6 +125,11 @@ class Call:
         elif node.op is ops.hold:
             state, new, is_new = node.args
             self.values[node] = resolve(ops.hold(state, new, resolve(is_new)))
+        elif node.op is ops.mix:
+            choices, weights, results = node.args
+            self.values[node] = ops.mix(resolve(choices), resolve(weights), [*map(self.values.get, results)])
+        elif node.op is ops.take:
+            self.give_rows(node, ops.take(*mapped(resolve, node.args)))
         elif node.op == aten.embedding.default and node.args[0].fixed and fixed is fold:  # only the rows that it needs
             ids = resolve(node.args[1])
             self.values[node] = fold_rows(node.args[0], ids.flatten()).reshape(*ids.shape, -1)
@@ -132,6 +137,10 @@ class Call:
             self.values[node] = _apply(node, *mapped(resolve, node.args), **mapped(resolve, node.kwargs))
         if state := ops.written_state(node.op, node.args):
             self.states[state] = self.values[node]
+
+    def give_rows(self, take: Node, rows: Tensor) -> None:
+        """An expert's input, which the shapes of its other nodes follow."""
+        self.values[take], self._sizes[dims.ROUTED] = rows, rows.shape[0]
 
     def release(self, nodes: Sequence[Node]) -> None:
         for node in nodes:

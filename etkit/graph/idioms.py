@@ -108,7 +108,8 @@ def _full(fill: int) -> Callable[..., Tensor]:
     return full
 
 
-REWRITES.update(dict.fromkeys([aten.new_zeros.default, aten.zeros_like.default, aten.empty_like.default], _full(0)))
+REWRITES.update(dict.fromkeys([aten.new_zeros.default, aten.zeros_like.default], _full(0)))
+REWRITES.update(dict.fromkeys([aten.new_empty.default, aten.empty_like.default], _full(0)))
 REWRITES.update(dict.fromkeys([aten.new_ones.default, aten.ones_like.default], _full(1)))
 
 
@@ -132,9 +133,21 @@ def _addmm(bias: Tensor, x: Tensor, weight: Tensor, *, beta: float = 1, alpha: f
     return F.linear(x, weight.t(), bias) if beta == alpha == 1 and bias.dim() == 1 else NotImplemented
 
 
+@rewrites(aten.baddbmm.default)
+def _baddbmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    scaled = left @ right * alpha
+    return scaled + (bias if beta == 1 else bias * beta) if beta else scaled
+
+
+@rewrites(aten.max.dim)
+def _max(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, ...]:
+    """Routers choose by it too, and all their choices are to be one operator."""
+    return tuple(part if keepdim else part.squeeze(dim) for part in x.topk(1, dim))
+
+
 @rewrites(aten._grouped_mm.default)
 def _grouped_product(*args: Any, **kwargs: Any) -> Tensor:
-    raise UnsupportedError("it is a mixture of experts, and a graph has no product that chooses its weights")
+    raise UnsupportedError("its experts don't go through transformers' interface for them")
 
 
 @rewrites(aten.sum.default)

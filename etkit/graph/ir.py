@@ -157,5 +157,5 @@ def needed(nodes: Sequence[Node], roots: Sequence[Node]) -> list[Node]:
     live = set(roots)
     for node in reversed(nodes):
         if node in live and not node.fixed:
-            live.update(node.inputs())
+            live.update(node.inputs(), (part.predicate for part in node.when))
     return [node for node in nodes if node in live and not node.fixed and node.op != INPUT]

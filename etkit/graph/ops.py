@@ -1,6 +1,6 @@
 """The operators that etkit adds to ATen's. These definitions are their meaning; a backend may have faster forms."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -8,6 +8,8 @@ from torch import Tensor
 from etkit.graph.ir import State
 from etkit.graph.products import product
 from etkit.graph.rotation import Rotation
+
+TokenStep = Callable[..., tuple[Tensor, Tensor]]  # of the state, one token's inputs and the shared ones
 
 
 def pick(results: Sequence[Tensor], index: int) -> Tensor:
@@ -41,19 +43,58 @@ def hold(state: Tensor, new: Tensor, is_new: Tensor) -> Tensor:
 
 
 def attend(
-    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, softcap: float | None, is_windowed: bool
-) -> Tensor:
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, softcap: float | None, bias: Tensor | None,
+    sinks: Tensor | None,
+) -> Tensor:  # fmt: skip
     """Grouped-query attention of a scaled query [B, S, heads, size] over keys and values [B, heads, slots, size].
 
-    It is in float32 whatever the model's type, as half precision overflows. Unless `is_windowed`, the mask hides
-    nothing from the last query.
+    `bias` is [1, heads, 1 or S, slots]. A head's sink is the score of one more key, whose value is zero. All is in
+    float32 whatever the model's type, as half precision overflows.
     """
-    scores = query.float().transpose(1, 2).unflatten(1, (keys.shape[1], -1)) @ keys.float().transpose(2, 3).unsqueeze(2)
+    groups, slots = keys.shape[1:3]
+    scores = query.float().transpose(1, 2).unflatten(1, (groups, -1)) @ keys.float().transpose(2, 3).unsqueeze(2)
     if softcap:
         scores = torch.tanh(scores / softcap) * softcap
+    if bias is not None:
+        scores = scores + bias[..., :slots].unflatten(1, (groups, -1))
     if mask is not None:
-        scores = scores + mask[..., : keys.shape[2]]
-    return (scores.softmax(-1) @ values.float().unsqueeze(2)).flatten(1, 2).transpose(1, 2).to(query.dtype)
+        scores = scores + mask[..., :slots]
+    weights = scores.softmax(-1)
+    if sinks is not None:
+        weights = weights * torch.sigmoid(scores.logsumexp(-1, keepdim=True) - sinks.reshape(groups, -1, 1, 1))
+    return (weights @ values.float().unsqueeze(2)).flatten(1, 2).transpose(1, 2).to(query.dtype)
+
+
+def is_chosen(choices: Tensor, expert: int) -> Tensor:
+    """Whether any token chose this expert. `choices` is [S, k]."""
+    return (choices == expert).any()[None]
+
+
+def take(rows: Tensor, choices: Tensor, expert: int) -> Tensor:
+    """The rows of the tokens that chose this expert. Their number is the size ROUTED, until the next expert's."""
+    return rows.index_select(0, (choices == expert).nonzero()[:, 0])
+
+
+def mix(choices: Tensor, weights: Tensor, results: Sequence[Tensor | None]) -> Tensor:
+    """For each token, the weighted sum of its experts' results. Each lies in a branch, and is None if that didn't run."""
+    computed = {expert: rows for expert, rows in enumerate(results) if rows is not None}
+    first = next(iter(computed.values()))
+    total = first.new_zeros(choices.shape[0], first.shape[1])
+    for expert, rows in computed.items():
+        tokens, ranks = (choices == expert).nonzero().unbind(1)
+        total = total.index_add(0, tokens, rows * weights[tokens, ranks, None])
+    return total
+
+
+def scan(
+    token_step: TokenStep, state: Tensor, sequences: Sequence[Tensor], shared: Sequence[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """A recurrence over the first axis of `sequences`: each token's output, and the last state."""
+    outputs = []
+    for token in zip(*(sequence.split(1) for sequence in sequences), strict=True):
+        output, state = token_step(state, *token, *shared)
+        outputs.append(output)
+    return torch.cat(outputs), state
 
 
 def delta_rule(

@@ -40,19 +40,17 @@ def distribute(node: Node, calls: Sequence[Call], rows: Tensor) -> None:
     """Give each call its rows of a linear node's result."""
     shapes = [call.values[node.args[0]].shape[:-1] for call in calls]
     for call, shape, part in zip(calls, shapes, rows.split([shape.numel() for shape in shapes]), strict=True):
-        call.values[node] = part.reshape(*shape, -1)
+        call.values[node] = part.reshape(*shape, rows.shape[1])
 
 
 def compute_linear(node: Node, calls: Sequence[Call], matrix: Iterable[Tensor]) -> None:
     distribute(node, calls, linear(node, rows_of(calls, node.args[0]), matrix))
 
 
-def attend(
-    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, softcap: float | None, is_windowed: bool
-) -> Tensor:
+def attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, *extras: Any) -> Tensor:
     """`ops.attend`, without holding all scores at once where PyTorch can."""
-    if softcap or len(query) != len(keys) or query.dtype != torch.float32:
-        return ops.attend(query, keys, values, mask, softcap, is_windowed)
+    if any(extra is not None for extra in extras) or len(query) != len(keys) or query.dtype != torch.float32:
+        return ops.attend(query, keys, values, mask, *extras)
     visible = None if mask is None else mask[..., : keys.shape[2]]
     by_head = query.transpose(1, 2)
     return F.scaled_dot_product_attention(by_head, keys, values, visible, scale=1, enable_gqa=True).transpose(1, 2)

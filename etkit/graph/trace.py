@@ -9,7 +9,7 @@ from torch import Tensor
 
 from etkit.errors import NEEDS_FAMILY, UnsupportedError, first_line
 from etkit.graph import dims, ops
-from etkit.graph.dims import Size
+from etkit.graph.dims import ROUTED, Size
 from etkit.graph.evaluate import fold
 from etkit.graph.ir import INPUT, Condition, Graph, Node, TensorType, leaves
 from etkit.graph.recorder import Recorder, TorchCalls
@@ -33,6 +33,8 @@ def trace(
             outputs = _nodes_of(function(*map(recorder.tensor, inputs)))
         recorder.check_sizes()
         graph = recorder.builder.graph(inputs, outputs, sizes)
+        if not any(node.op is ops.take for node in graph.nodes):
+            graph.sizes.pop(ROUTED, None)
         for size, module in recorder.branches_for_one.items():
             others = {other: values for other, values in sizes.items() if other != size}
             if not _agree(graph, trace(function, [_with_one(tensor, size) for tensor in types], others, model)):
@@ -82,6 +84,10 @@ def node_of(tensor: Tensor) -> Node:
     return _recorder.get().node(tensor)
 
 
+def tensor_of(node: Node) -> Tensor:
+    return _recorder.get().tensor(node)
+
+
 def _nodes_of(results: Results) -> list[Node]:
     return [node_of(tensor) for tensor in leaves(results)]
 
@@ -114,3 +120,20 @@ def cond(predicate: Tensor, if_true: Callable[[], Results], if_false: Callable[[
     if types[0] != types[1]:
         raise UnsupportedError("the two sides of a branch give different shapes or types")
     return [recorder.tensor(node) for node in recorder.builder.add_several(ops.cond, (chooser, *sides), types[0])]
+
+
+def mixture(
+    rows: Tensor, choices: Tensor, weights: Tensor, count: int, expert: Callable[[int, Tensor], Tensor]
+) -> Tensor:
+    """Record `count` experts, each in a branch, on those of `rows` that chose it. `choices` and `weights` are [S, k].
+
+    The trace has to have the size ROUTED, up to the most rows that can choose one expert.
+    """
+    recorder, results = _recorder.get(), []
+    choices, weights = choices.long(), weights.to(rows.dtype)
+    shape = recorder.sizes.ints[ROUTED], rows.shape[1]
+    for number in range(count):
+        is_chosen = emit(ops.is_chosen, choices, number, shape=(1,), dtype=torch.bool)
+        with recorder.branch(Condition(node_of(is_chosen), True)):
+            results.append(expert(number, emit(ops.take, rows, choices, number, shape=shape, dtype=rows.dtype)))
+    return emit(ops.mix, choices, weights, results, shape=(rows.shape[0], results[0].shape[1]), dtype=rows.dtype)

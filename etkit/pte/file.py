@@ -31,6 +31,7 @@ class Writer:
         self._constant_offsets = [0]  # index 0 means "no data"
         self._constant_indices: dict[str, int] = {}
         self._segments: dict[str, tuple[int, int]] = {}  # by digest: offset in `_others`, size
+        self._numbers: dict[str, int] = {}  # by digest; 0 is the constants' segment
         self._named: dict[str, str] = {}  # the digest for each key
 
     def __enter__(self) -> Self:
@@ -65,14 +66,14 @@ class Writer:
 
     def delegate(self, blob: bytes) -> int:
         """Store a delegate's graph. Returns the index of its segment."""
-        key = self._segment(memoryview(blob))
-        return 1 + list(self._segments).index(key)
+        return self._numbers[self._segment(memoryview(blob))]
 
     def _segment(self, data: memoryview) -> str:
         digest = hashlib.sha256(data).hexdigest()
         if digest not in self._segments:
             # A tied head is the embedding table over again, and points into the constants.
             self._segments[digest] = (0 if digest in self._constant_indices else _append(self._others, data), len(data))
+            self._numbers[digest] = len(self._segments)
         return digest
 
     def finish(self, plans: Sequence[Json]) -> "Layout":
@@ -84,14 +85,13 @@ class Writer:
             segments.append(
                 {"offset": self._constant_offsets[index] if index else constants_size + offset, "size": size}
             )
-        numbers = {digest: number for number, digest in enumerate(self._segments, 1)}
         program = {
             "version": 0,
             "constant_buffer": [],
             "backend_delegate_data": [],
             "segments": segments,
             "constant_segment": {"segment_index": 0, "offsets": self._constant_offsets},
-            "named_data": [{"key": key, "segment_index": numbers[digest]} for key, digest in self._named.items()],
+            "named_data": [{"key": key, "segment_index": self._numbers[digest]} for key, digest in self._named.items()],
         }
         size = constants_size + self._others.tell()
         self._constants.seek(0)

@@ -18,9 +18,10 @@ from etkit.graph.ir import Condition, Graph, Node
 from etkit.graph.products import product
 from etkit.graph.sweep import rows_of
 from etkit.progress import Advance
+from etkit.quantize import routing
 from etkit.quantize.gptq import Inputs
 from etkit.quantize.integers import Rows
-from etkit.quantize.matrices import matrix_size
+from etkit.quantize.matrices import is_routed, matrix_size
 from etkit.quantize.plan import Plan
 from etkit.quantize.schemes import FLOAT, Quantized
 
@@ -55,9 +56,9 @@ class Calibration:
         """For the layers of up to `bits` in an encoder, an embedder, or a decoder with logits for all positions."""
         self._graph, self._plan, self._users = graph, plan, graph.users()
         self._is_decoder = bool(graph.states)
-        self._layers = [
+        self._layers = {
             node for node in graph.nodes if node.op == aten.linear.default and plan.scheme(node).bits <= bits
-        ]
+        }
         self._matrices: dict[Node, Tensor] = {}  # float weights that were read for calibrating, until they are run
         self._rounded: dict[tuple[Node, tuple[Condition, ...], bool], Rows] = {}  # inputs that several layers read
         self.weights = sum(map(matrix_size, self._layers))
@@ -69,10 +70,12 @@ class Calibration:
         def new_calls() -> list[Call]:
             return [Call(self._graph, sample, {}, number) for number, sample in enumerate(samples)]
 
-        calls = _Calls(new_calls(), new_calls() if with_original else [])
+        has_experts = any(map(is_routed, self._layers))  # the original's tokens would choose others
+        calls = _Calls(new_calls(), new_calls() if with_original and not has_experts else [])
         head = self._graph.head().module if self._is_decoder else None
         last_use = self._graph.last_uses()
-        for node in self._graph.nodes[: self._graph.nodes.index(self._layers[-1]) + 1]:
+        last = max(index for index, node in enumerate(self._graph.nodes) if node in self._layers)
+        for node in self._graph.nodes[: last + 1]:
             if node in self._layers and not self._plan.is_calibrated(node):
                 layers = self._siblings(node)
                 advance(sum(map(matrix_size, layers)))
@@ -134,6 +137,8 @@ class Calibration:
         if node.op is ops.store:  # all of a sample's keys are in this one call
             for call in calls:
                 call.values[node] = call.values[node.args[1]]
+        elif node.op in routing.RULES:
+            routing.RULES[node.op](node, calls)
         elif node.op is ops.attend and node.args[1].op is ops.store:
             for call in calls:
                 _attend(node, call)
@@ -165,4 +170,8 @@ def _attend(node: Node, call: Call) -> None:
     length = int(call.inputs[1][-1]) + 1  # by its last position
     keys, values = (x[0].unflatten(1, (-1, length)).transpose(0, 1) for x in (keys, values))
     query = query.reshape(-1, length, *query.shape[2:])
-    call.values[node] = sweep.attend(query, keys, values, mask[:, :, :length], *node.args[4:]).flatten(0, 1)[None]
+    softcap, bias, sinks = node.args[4:]
+    if bias:
+        bias = (fold(bias) if bias.fixed else call.values[bias])[:, :, :length]
+    result = sweep.attend(query, keys, values, mask[:, :, :length], softcap, bias, sinks and fold(sinks))
+    call.values[node] = result.flatten(0, 1)[None]

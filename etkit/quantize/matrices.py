@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from etkit.graph import ops
 from etkit.graph.ir import CONSTANT, WEIGHT, Graph, Node
 from etkit.graph.lazy import LazyWeight
 
@@ -68,3 +69,22 @@ def users_by_matrix(graphs: Iterable[Graph]) -> dict[str, list[Node]]:
         for node in filter(matrix_of, graph.nodes):
             users.setdefault(matrix_key(node), []).append(node)
     return {key: sorted(nodes, key=lambda node: node.op != aten.linear.default) for key, nodes in users.items()}
+
+
+def is_routed(node: Node) -> bool:
+    """Whether it is part of an expert."""
+    return any(part.predicate.op is ops.is_chosen for part in node.when)
+
+
+def router_keys(graphs: Iterable[Graph]) -> set[str]:
+    """Of the last layers before each choice of experts."""
+    waiting = [node.args[0] for graph in graphs for node in graph.nodes if node.op is ops.mix]
+    seen, keys = set(waiting), set()
+    while waiting:
+        node = waiting.pop()
+        if matrix_of(node):
+            keys.add(matrix_key(node))
+        else:
+            waiting += [source for source in node.inputs() if source not in seen and not source.fixed]
+            seen.update(waiting)
+    return keys

@@ -18,6 +18,7 @@ from etkit.quantize.matrices import (
     matrix_argument,
     matrix_key,
     matrix_of,
+    router_keys,
     stored_matrices,
     users_by_matrix,
 )
@@ -36,10 +37,11 @@ def chosen_schemes(
     needs_groups: bool = False,
 ) -> dict[str, Scheme]:  # fmt: skip
     """By matrix: what its first rule says, or else the default. `sensitive` modules keep eight bits."""
-    in_encoders, schemes = users_by_matrix(encoders), {}
+    in_encoders, routers, schemes = users_by_matrix(encoders), router_keys(decoders), {}
     for key, users in users_by_matrix([*decoders, *encoders]).items():
         rule, needs_int8 = _deciding_rule(recipe.rules, users), key in in_encoders or users[0].module in sensitive
-        schemes[key] = _of_rule(rule) if rule else _default(recipe, users, needs_int8, needs_groups)
+        default = FLOAT if key in routers else _default(recipe, users, needs_int8, needs_groups)
+        schemes[key] = _of_rule(rule) if rule else default
     return schemes
 
 

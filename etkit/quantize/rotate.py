@@ -123,11 +123,11 @@ class _Rewriter:
         source = normalized(node)
         if source in self._stream:
             return self._norm(node, self._turned[source].rows)
-        moving = [source for source in node.inputs() if not source.fixed]
+        moving = carried(node) if node.op is ops.take else [source for source in node.inputs() if not source.fixed]
         if len(moving) != 1 or moving[0] not in self._turned:
             return None
         turned = self._turned[moving[0]]
-        if node.op in (aten.reshape.default, aten.permute.default, aten.slice.Tensor) and carried(node):
+        if node.op in (aten.reshape.default, aten.permute.default, aten.slice.Tensor, ops.take) and carried(node):
             return replace(turned, rows=self._copy(node, {moving[0]: turned.rows}))
         vectors = [source for source in node.inputs() if source.fixed and source.shape[-1:] == node.shape[-1:]]
         if len(vectors) != 1 or math.prod(vectors[0].shape) != node.shape[-1] or node.shape != moving[0].shape:

@@ -17,6 +17,8 @@ def carried(node: Node) -> list[Node]:
     op, args = node.op, node.args
     if not node.shape or node.fixed or not node.dtype.is_floating_point:
         return []
+    if op in (ops.take, ops.mix):
+        return [args[0]] if op is ops.take else list(args[2])
     whole = [source for source in node.inputs() if source.shape[-1:] == node.shape[-1:]]
     last = len(node.shape) - 1
     if op == aten.add.Tensor:

@@ -49,6 +49,10 @@ class Widened(Tensor):
             return Widened(args[0].shape, args[0].fetch)
         if func is aten.embedding.default:
             return args[0].fetch()[args[1]].to("cpu", torch.float32)
+        if func in (aten.stack.default, aten.cat.default) and all(isinstance(part, Widened) for part in args[0]):
+            parts, *options = args  # as transformers joins a layer's experts while it loads them
+            shape = func([torch.empty(part.shape, device="meta") for part in parts], *options).shape
+            return Widened(shape, lambda: func([part.fetch() for part in parts], *options))
         if func._schema.is_mutable and isinstance(args[0], Widened):
             raise RuntimeError("a weight of the original can't be changed in place")
         args, kwargs = tree_map_only(Widened, Widened.value, (args, kwargs or {}))

@@ -1,10 +1,13 @@
 """Attention. Many tokens take a key-value head at a time, so the scores stay small; one token takes all at once."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from etkit.backends.xnnpack import cache, nodes
 from etkit.backends.xnnpack.cache import SWAP_HEADS
@@ -12,6 +15,7 @@ from etkit.backends.xnnpack.lowering import Lowering
 from etkit.backends.xnnpack.method import Method, Value
 from etkit.graph import dims, ops
 from etkit.graph.dims import LENGTH, Dim, Shape
+from etkit.graph.evaluate import fold
 from etkit.graph.ir import Node
 from etkit.quantize.ranges import HalfAttention
 
@@ -27,11 +31,13 @@ class _Operands:
     values: Value
     mask: Value | None
     softcap: float | None
+    bias: Value | None = None  # [1, heads, 1 or S, slots]
+    sinks: Tensor | None = None  # [heads]
 
 
 def attend(
     lowering: Lowering, node: Node, query: Node, keys: Node, values: Node, mask: Node | None, softcap: float | None,
-    is_windowed: bool,
+    bias: Node | None, sinks: Node | None,
 ) -> Value:  # fmt: skip
     method, length, scale = lowering.method, query.shape[1], 1.0
     if keys.op is not ops.store:
@@ -48,7 +54,9 @@ def attend(
         query, scale = query.args
     visible = lowering.once(mask, lambda: cache.mask_in_use(lowering, mask, keys))
     blocks = cache.in_use(lowering, keys), cache.in_use(lowering, values)
-    operands = _Operands(lowering.value(query), scale, *blocks, visible, softcap)
+    operands = _Operands(lowering.value(query), scale, *blocks, visible, softcap, sinks=fold(sinks) if sinks else None)
+    if bias:
+        operands.bias = lowering.once(bias, lambda: cache.mask_in_use(lowering, bias, keys))
     half = lowering.quantization.half_attention.get(node)
     shares = _shares(lowering, blocks[0].shape[0], 1 / half.boost if half else 1.0)
     method.flush()
@@ -77,12 +85,19 @@ def _scaled(method: Method, x: Value, factor: float) -> Value:
     return x if factor == 1 else nodes.binary(method, "Multiply", x, factor)
 
 
-def _weights(method: Method, scores: Value, mask: Value | None, softcap: float | None, factor: float = 1) -> Value:
-    """The softmax of `scores` times `factor`."""
+def _weights(
+    method: Method, scores: Value, addends: Sequence[Value | None], softcap: float | None, factor: float = 1,
+    sinks: Value | None = None,
+) -> Value:  # fmt: skip
+    """The softmax of `scores` times `factor`, plus `addends`. `sinks` are further columns."""
     if softcap:
         scores, factor = nodes.unary(method, "Tanh", _scaled(method, scores, factor / softcap)), softcap
     scores = _scaled(method, scores, factor)
-    return nodes.unary(method, "Softmax", nodes.binary(method, "Add", scores, mask) if mask else scores)
+    for addend in filter(None, addends):
+        scores = nodes.binary(method, "Add", scores, addend)
+    if sinks:
+        scores = nodes.concatenate(method, [scores, sinks], len(scores.shape) - 1)
+    return nodes.unary(method, "Softmax", scores)
 
 
 def _many_tokens(method: Method, given: _Operands, is_cached: bool) -> Value:
@@ -98,8 +113,14 @@ def _many_tokens(method: Method, given: _Operands, is_cached: bool) -> Value:
     for head in range(kv_heads):
         rows = nodes.narrow(method, by_head, 1, head * group, group)
         scores = nodes.matmul(method, rows, of_head(given.keys, head), transpose_right=True)
-        weights = _weights(method, scores, given.mask, given.softcap)
-        results.append(nodes.matmul(method, weights, of_head(given.values, head)))
+        bias = given.bias and nodes.narrow(method, given.bias, 1, head * group, group)
+        values, sinks = of_head(given.values, head), None
+        if given.sinks is not None:
+            zeros = nodes.binary(method, "Multiply", nodes.narrow(method, rows, 3, 0, 1), 0.0)  # one for each token
+            sinks = nodes.binary(method, "Add", zeros, method.constant(given.sinks.reshape(-1, group, 1, 1)[head]))
+            values = nodes.concatenate(method, [values, method.constant(torch.zeros(1, 1, 1, values.shape[3]))], 2)
+        weights = _weights(method, scores, [bias, given.mask], given.softcap, sinks=sinks)
+        results.append(nodes.matmul(method, weights, values))
     return nodes.permute(method, nodes.concatenate(method, results, 1), SWAP_HEADS)
 
 
@@ -114,7 +135,7 @@ def _over_whole(method: Method, given: _Operands, shape: Shape) -> Value:
         scores = nodes.matmul(
             method, nodes.permute(method, given.queries, SWAP_HEADS), given.keys, transpose_right=True
         )
-        by_head = nodes.matmul(method, _weights(method, scores, given.mask, given.softcap), given.values)
+        by_head = nodes.matmul(method, _weights(method, scores, [given.mask], given.softcap), given.values)
         method.redirect(nodes.permute(method, by_head, SWAP_HEADS), output)
     with method.only_if("gt", length, longest):
         method.redirect(_many_tokens(method, given, False), output)
@@ -132,7 +153,7 @@ def _over_held(method: Method, given: _Operands, half: HalfAttention | None) -> 
     queries = nodes.reshape(method, given.queries, (1, heads, 1, given.keys.shape[3]))
     queries = nodes.convert(method, _scaled(method, queries, 1 / shrink), dtype)
     scores = nodes.matmul(method, queries, nodes.convert(method, given.keys, dtype), transpose_right=True)
-    weights = _weights(method, nodes.convert(method, scores, torch.float32), None, given.softcap, shrink)
+    weights = _weights(method, nodes.convert(method, scores, torch.float32), [], given.softcap, shrink)
     weights = nodes.convert(method, _scaled(method, weights, boost), dtype)
     parts = nodes.matmul(method, nodes.reshape(method, weights, (heads, blocks, 1, block)), values)
     parts = nodes.reshape(method, nodes.convert(method, parts, torch.float32), (heads, blocks, size))
@@ -148,6 +169,9 @@ def _one_token(method: Method, given: _Operands, half: HalfAttention | None, sha
     assert given.mask is not None
     queries, result = method.view(given.queries, (1, kv_heads, group, size)), method.view(output, (1, 1, width))
     mask = method.view(given.mask, (1, 1, blocks * block))
+    bias, sinks = given.bias and method.view(given.bias, (kv_heads, group, blocks * block)), None
+    if given.sinks is not None:  # they fill one more block, whose weights are then left out
+        sinks = method.constant(F.pad(given.sinks.reshape(kv_heads, group, 1), (0, block - 1), value=-1e30))
 
     def product(left: Value, right: Value, transpose_right: bool = False) -> Value:
         return nodes.matmul(method, left, nodes.convert(method, right, dtype), transpose_right)
@@ -155,8 +179,11 @@ def _one_token(method: Method, given: _Operands, half: HalfAttention | None, sha
     queries = nodes.convert(method, _scaled(method, queries, given.scale / shrink), dtype)
     scores = nodes.permute(method, product(queries, given.keys, transpose_right=True), (1, 2, 0, 3))
     scores = nodes.convert(method, nodes.reshape(method, scores, (kv_heads, group, blocks * block)), torch.float32)
-    weights = _weights(method, scores, mask, given.softcap, shrink)
+    weights = _weights(method, scores, [bias, mask], given.softcap, shrink, sinks)
     weights = nodes.convert(method, _scaled(method, weights, boost), dtype)
-    weights = nodes.permute(method, nodes.reshape(method, weights, (kv_heads, group, blocks, block)), (2, 0, 1, 3))
+    weights = nodes.reshape(method, weights, (kv_heads, group, blocks + 1 if sinks else blocks, block))
+    weights = nodes.permute(method, weights, (2, 0, 1, 3))
+    if sinks:
+        weights = method.view(weights, (blocks, kv_heads, group, block))
     parts = nodes.convert(method, product(weights, given.values), torch.float32)
     method.redirect(nodes.matmul(method, shares, nodes.reshape(method, parts, (1, blocks, width))), result)

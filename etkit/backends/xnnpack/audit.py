@@ -65,6 +65,8 @@ class Audit:
             self._hold(node, calls)
         elif node in self._plan.half_attention:
             self._half_attention(node, calls)
+        elif node.op == aten.topk.default and self._plan.bits < FLOAT.bits:
+            self._choice(node, calls)
         elif self._plan.scheme(node) == FLOAT:
             sweep.compute(node, calls)
         elif node.op == aten.embedding.default:
@@ -121,6 +123,16 @@ class Audit:
             else:
                 self._require(what, found, expected)
             call.values[node] = output
+
+    def _choice(self, node: Node, calls: Sequence[Call]) -> None:
+        """A near tie may go either way. So the file's choices stand, if their scores are those of the best."""
+        [choices], axis = self._seen(node, calls), node.args[2] if len(node.args) > 2 else -1
+        sweep.compute(node, calls)
+        for call, chosen in zip(calls, choices, strict=True):
+            scores, best = call.values[node.args[0]].gather(axis, chosen), call.values[node][0]
+            found, expected = (_matrix([x.movedim(axis, -1).sort().values.nan_to_num(0, 0, 0)]) for x in (scores, best))
+            self._require(f"the choices of {node.module}", found, expected)
+            call.values[node] = scores, chosen
 
     def _product(self, node: Node, calls: Sequence[Call]) -> None:
         inputs, outputs = self._seen(node, calls)

@@ -91,7 +91,7 @@ def in_use(lowering: Lowering, write: Node) -> Value:
 
 
 def mask_in_use(lowering: Lowering, mask: Node, write: Node) -> Value:
-    """A mask [1, 1, S, slots], cut or padded to the blocks in use."""
+    """A mask or a bias [1, heads, S, slots], cut or padded to the blocks in use."""
     method, value, (blocks, _, block, _) = lowering.method, lowering.value(mask), _blocked(write.args[0])
     if spare := blocks * block - mask.shape[3]:
         padded = Value((*mask.shape[:3], blocks * block), mask.dtype)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from etkit.backends.xnnpack.method import RESIZE, Delegate, Jump, Kernel, Method, Scalar, Step, Value
+from etkit.graph.dims import ROUTED
 from etkit.graph.ir import leaves
 
 
@@ -29,16 +30,17 @@ def excerpts(method: Method, wanted: Collection[Value], cost: Callable[[Value], 
             spent = 0
         spent += sum(cost(value) for value in _values(steps[index]) if value in wanted and last_use[value] == index)
     parts: list[Excerpt] = []
+    conditional = _conditional(steps)
     makers: dict[Value, Excerpt | None] = dict.fromkeys(method.inputs)
     for start, stop in itertools.pairwise([*cuts, len(steps)]):
-        own = _with_their_sizes(steps, start, stop)
+        results = [value for value in wanted if start <= last_use[value] < stop]
+        own = _with_their_sizes(steps, start, stop, conditional, results)
         roots = dict.fromkeys(value.root for step in own for value in _values(step) if not value.root.constant)
         inputs = [root for root in roots if root in makers]
         for root in inputs:
             maker = makers[root]
             if maker and root not in maker.results:
                 maker.results.append(root)
-        results = [value for value in wanted if start <= last_use[value] < stop]
         parts.append(Excerpt(dataclasses.replace(method, inputs=inputs, steps=own), results))
         makers |= {root: parts[-1] for root in roots if root not in makers}
     return parts
@@ -57,6 +59,12 @@ def _values(step: Step) -> list[Value]:
         used = (value for node in step.nodes for value in (*node.inputs.values(), node.output))
         return [value for value in dict.fromkeys(used) if not value.packed]
     return [] if isinstance(step, Jump) else [arg for arg in leaves(step.args) if isinstance(arg, Value)]
+
+
+def _scalars(step: Step) -> set[Scalar]:
+    if isinstance(step, Delegate):
+        return set()
+    return {arg for arg in leaves(step.condition if isinstance(step, Jump) else step.args) if isinstance(arg, Scalar)}
 
 
 def _conditional(steps: Sequence[Step]) -> set[int]:
@@ -78,17 +86,24 @@ def _is_quantized_product(step: Step) -> bool:
     return isinstance(step, Delegate) and any(node.output.packed for node in step.nodes)
 
 
-def _with_their_sizes(steps: Sequence[Step], start: int, stop: int) -> list[Step]:
-    """Steps `start` to `stop`, after the earlier ones that compute scalars or give their views a shape."""
-    views = {value for step in steps[start:stop] for value in _values(step) if value.base}
-    conditional = _conditional(steps[:start])
-
-    def sets_a_size(step: Step) -> bool:
-        if not isinstance(step, Kernel):
-            return False
-        return isinstance(step.args[-1], Scalar) or (step.name == RESIZE and step.args[-1] in views)
-
-    before = [step for index, step in enumerate(steps[:start]) if index not in conditional and sets_a_size(step)]
+def _with_their_sizes(
+    steps: Sequence[Step], start: int, stop: int, conditional: set[int], results: Sequence[Value]
+) -> list[Step]:
+    """Steps `start` to `stop`, after the earlier ones that compute their scalars or give their views a shape."""
+    needed: set[Value | Scalar] = set()
+    for step in steps[start:stop]:
+        needed |= _scalars(step) | {value for value in _values(step) if value.base}
+    before: list[Step] = []
+    for index in reversed(range(start)):
+        step = steps[index]
+        if index in conditional or not isinstance(step, Kernel):
+            continue
+        if (step.name == RESIZE or isinstance(step.args[-1], Scalar)) and step.args[-1] in needed:
+            before.insert(0, step)
+            needed |= _scalars(step)
+    for value in results:  # an expert that doesn't run would hand out its largest shape
+        if value.shape[:1] == (ROUTED,):
+            before.append(Kernel(RESIZE, [[1, *value.shape[1:]], None, value, value]))
     shift = len(before) - start
     own = (Jump(step.condition, step.target + shift) if isinstance(step, Jump) else step for step in steps[start:stop])
     return [*before, *own]

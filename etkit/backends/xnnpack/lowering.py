@@ -28,7 +28,8 @@ class Lowering:
         for node in filter(self._is_rarely_read, graph.inputs):
             self.values[node].borrowed = True
         self.parts: dict[Node, Sequence[Value]] = {}  # of each call that has several results
-        # The steps that round, for a probe: a product's input and output, and what goes into a float16 cache.
+        # The steps that round, for a probe: a product's input and output, what goes into a float16 cache, and a
+        # router's choices.
         self.rounded: dict[Node, tuple[Value, ...]] = {}
         self._shared: dict[Any, Any] = {}
         self.method.inputs = list(self.values.values())

@@ -29,7 +29,8 @@ def linear(lowering: Lowering, node: Node, x: Node, weight: Node, bias: Node | N
     layers = [layer for layer in readers if _has_fixed_weights(layer) and plan.scheme(layer) != FLOAT]
     if node.when:  # the others may come much later, and their results would have to wait
         layers = [node]
-    if lowering.is_decoder and not node.when:
+    is_of_one_head = len(x.shape) == 4 and x.shape[2] == 1  # too small for a delegate of its own
+    if lowering.is_decoder and not (node.when or is_of_one_head):
         _fused(lowering, x, layers)
     else:
         rows = nodes.quantize_rows(method, value)

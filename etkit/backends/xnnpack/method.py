@@ -183,3 +183,15 @@ class Method:
         yield
         self.flush()
         self._known, jump.target = known, len(self.steps)
+
+    @contextlib.contextmanager
+    def repeated(self, count: Dim, index: sympy.Symbol) -> Iterator[None]:
+        """The steps added inside run `count` times, with `index` counting from 0."""
+        with self.only_if("gt", count, 0):
+            counter = self.symbols[index] = Scalar()
+            self.steps.append(Kernel("executorch_prim::mul.Scalar", [self.scalar(count), 0, counter]))
+            first = len(self.steps)
+            yield
+            self.flush()
+            self.steps.append(Kernel("executorch_prim::add.Scalar", [counter, 1, counter]))
+            self.steps.append(Jump(self.scalar_kernel("executorch_prim::ge.Scalar", counter, count), first))

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from etkit.backends.xnnpack import attention, branches, cache, kernels, matrices, nodes, rotary, states
+from etkit.backends.xnnpack import attention, branches, cache, experts, kernels, matrices, nodes, rotary, states
 from etkit.backends.xnnpack.delta_rule import delta_rule
 from etkit.backends.xnnpack.lowering import Lowering
 from etkit.backends.xnnpack.method import Method, Value
 from etkit.backends.xnnpack.nodes import binary, unary
+from etkit.backends.xnnpack.scan import scan
 from etkit.graph import dims, ops
 from etkit.graph.dims import Dim
 from etkit.graph.evaluate import fold
@@ -32,10 +33,17 @@ _RULES: dict[Any, Rule] = {
     ops.recall: states.recall,
     ops.keep: states.keep,
     ops.hold: states.hold,
+    ops.is_chosen: experts.is_chosen,
+    ops.take: experts.take,
+    ops.mix: experts.mix,
     ops.pick: lambda lowering, node, call, index: lowering.parts[call][index],
 }
 # Rules for calls with several results.
-_RULES_FOR_SEVERAL: dict[Any, Callable[..., Sequence[Value]]] = {ops.delta_rule: delta_rule, ops.cond: branches.join}
+_RULES_FOR_SEVERAL: dict[Any, Callable[..., Sequence[Value]]] = {
+    ops.delta_rule: delta_rule,
+    ops.cond: branches.join,
+    ops.scan: lambda *args: scan(lower_node, *args),
+}
 # Rules for nodes whose tensors XNNPACK can hold.
 _FLOAT_RULES: dict[Any, Rule] = {}
 
@@ -60,6 +68,11 @@ def lower_node(lowering: Lowering, node: Node) -> None:
         lowering.values[node] = _by_rule(lowering, node) or kernels.call(lowering, node)[0]
     if node.op == aten.linear.default and lowering.quantization.scheme(node) != FLOAT:
         lowering.rounded[node] = lowering.value(node.args[0]), lowering.value(node)
+    elif node.op == aten.topk.default and lowering.quantization.bits < FLOAT.bits:
+        lowering.rounded[node] = (lowering.parts[node][1],)
+    for user in lowering.users[node] if node.when else ():
+        if user.op is ops.mix:
+            experts.hand_over(lowering, node, user)
 
 
 def _by_rule(lowering: Lowering, node: Node) -> Value | None:
@@ -223,6 +236,9 @@ def _slice(lowering: Lowering, node: Node, x: Node, axis: int, start: Dim, end: 
     is_worth_a_view = dims.is_dynamic(size) or not lowering.method.is_pending(value)  # a view closes the delegate
     if is_contiguous and has_fixed_offset and is_worth_a_view and not value.constant:
         return lowering.method.view(value, node.shape, start * math.prod(x.shape[axis + 1 :]))
+    if step > 1 and axis == len(x.shape) - 1 and x.shape[axis] == size * step and not dims.is_dynamic(size):
+        runs = nodes.reshape(lowering.method, value, (*node.shape, step))
+        return nodes.reshape(lowering.method, nodes.narrow(lowering.method, runs, axis + 1, start, 1), node.shape)
     if step != 1 or dims.is_dynamic(start) or dims.is_dynamic(size):
         return None
     return nodes.narrow(lowering.method, lowering.value(x), axis, start, size)

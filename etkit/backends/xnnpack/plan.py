@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -124,7 +124,17 @@ def _lifetimes(method: Method, steps: Sequence[_LiveStep], results: Sequence[Val
                 size = dims.elements(root.shape, method.bounds) * root.dtype.itemsize
                 lifetimes[root] = memory.Lifetime(size, 0 if root.persistent else moment, moment)
             lifetimes[root].last = len(moments) if root.persistent else moment
+    for last, live in enumerate(steps, 1):
+        if isinstance(live.step, Jump) and live.step.target < last:
+            _keep_through_loop(lifetimes.values(), live.step.target + 1, last)
     return lifetimes
+
+
+def _keep_through_loop(lifetimes: Iterable[memory.Lifetime], first: int, last: int) -> None:
+    """What enters or leaves a loop has to outlast each of its rounds."""
+    for life in lifetimes:
+        if life.first < first <= life.last or life.first <= last < life.last:
+            life.first, life.last = min(life.first, first), max(life.last, last)
 
 
 class _ValueTable:

@@ -30,7 +30,7 @@ class Probe:
     def __init__(self, path: Path, name: str, lowering: Lowering, calls: Sequence[Sequence[Tensor]]) -> None:
         self._path, self._lowering = path, lowering
         method, graph = lowering.method, lowering.graph
-        all_sizes = [graph.bounds, *map(graph.sizes_of, calls)]
+        all_sizes = [graph.bounds, *(graph.sizes_of(call) | {dims.ROUTED: 1} for call in calls)]
 
         def cost(value: Value) -> float:
             return sum(dims.elements(value.shape, sizes) for sizes in all_sizes) * value.dtype.itemsize / _MOST_BYTES

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from etkit.capture.attention import Step
+from etkit.capture import substitutes
+from etkit.capture.step import Step
 from etkit.checkpoint.parts import Loading
 from etkit.graph.dims import Size
 from etkit.graph.ir import TensorType
@@ -54,9 +56,16 @@ class Family:
         """Replace, while the model is traced, whatever of it can't be traced as it is."""
         yield
 
+    def attends_by_itself(self) -> bool:
+        """Whether the model computes attention without transformers' interface."""
+        return substitutes.attends_by_itself(self.model)
+
     def decode(self, step: Step, inputs: Tensor, **kwargs: Any) -> Tensor:
         """Logits for `inputs`: token ids here, embeddings in a multimodal family."""
         kwargs.setdefault("position_ids", step.position[None])
+        if not (self.has_encoders or substitutes.masks_its_states(self.model)):
+            # As with a static cache. Some models would make one from the cache's length, which is no number here.
+            kwargs.setdefault("attention_mask", torch.ones(1, step.context, dtype=torch.int64))
         kwargs["inputs_embeds" if self.takes_embeddings else "input_ids"] = inputs
         return self.model(cache=step, use_cache=True, **kwargs).logits
 

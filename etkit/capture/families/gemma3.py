@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etkit.capture.attention import Step
 from etkit.capture.families.vision import Vision
+from etkit.capture.step import Step
 from etkit.spec.media import Medium
 
 

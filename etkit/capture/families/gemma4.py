@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from etkit.capture.attention import Step
 from etkit.capture.families.base import Encoder, Family
 from etkit.capture.families.gemma4_sound import banded_attention, sound_encoder
 from etkit.capture.families.native import Native, Patched
 from etkit.capture.families.vision import filter_of
+from etkit.capture.step import Step
 from etkit.errors import UnsupportedError, UsageError
 from etkit.spec.media import Fill, Sampling, Video, VideoText
 

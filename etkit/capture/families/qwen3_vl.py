@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from transformers.image_utils import SizeDict
 
-from etkit.capture.attention import Step
 from etkit.capture.families.native import Native, Patched
+from etkit.capture.step import Step
 from etkit.spec.media import Fit, Sampling, Video, VideoText
 
 _USUAL_TOKENS = 1024  # a megapixel. The published limit is 16 times that, which no phone has the memory for.

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
-from etkit.capture.attention import Step
 from etkit.capture.families.base import Recognizer
 from etkit.capture.logmel import chunked_log_mel
+from etkit.capture.step import Step
 from etkit.errors import EtkitError
 from etkit.inputs.languages import language_code
 from etkit.spec.speech import Speech, SpeechTask
