@@ -64,6 +64,7 @@ _PARTICULAR: dict[str, Fields] = {
         "attn_config": {"kv_n_heads": 2, "clip_qkv": 8, "rope_theta": 1e4},
         "ffn_config": {"ffn_hidden_size": 48, "moe_top_k": 2},
     },
+    "dory": {"n_input_layers": 1, "n_output_layers": 1},
     "dots1": {"n_shared_experts": 1},
     "dots3_note_text": {
         **{f"swa_{name}": 4 for name in ("num_attention_heads", "num_key_value_heads")},
@@ -92,7 +93,7 @@ def shrunk(model_type: str) -> Any:
     default = transformers.AutoConfig.for_model(model_type)
     declared = {field.name: field.default for field in dataclasses.fields(default)}
     values = {name: vars(default).get(name) for name in declared}
-    fields: Fields = {name: token for name, token in _TOKENS.items() if name in declared}
+    fields: Fields = {name: token for name, token in _TOKENS.items() if values.get(name) is not None}
     for name in declared.keys() & _SIZES.keys():
         if isinstance(declared[name], int) and declared[name]:  # the others are derived, or switched off
             fields[name] = min(_SIZES[name], declared[name])

@@ -106,16 +106,14 @@ def random_weight(name: str, like: Tensor, full: bool) -> Tensor:
 
 
 def randomize(model: Any) -> None:
-    """Give a model in memory such weights. What is stored beside its parameters is moved, unless it is a whole number."""
+    """Give a new model such matrices. Its vectors, whose first values differ by architecture, are moved from those."""
     parameters = dict(model.named_parameters())
     for name, tensor in model.state_dict().items():
-        if name in parameters and tensor.is_floating_point():
+        if tensor.is_floating_point() and tensor.dim() < 2:
+            tensor += 0.1 * torch.randn_like(tensor) * torch.where(tensor == 0, 1, tensor)
+        elif tensor.is_floating_point() and name in parameters:
             is_stack = tensor.dim() == 3 and "conv" not in name  # of experts
-            weight = random_weight(name, tensor.flatten(0, 1) if is_stack else tensor, False).reshape(tensor.shape)
-            starts_at_zero = tensor.dim() == 1 and "norm" in name and name.endswith("weight") and not tensor.any()
-            tensor.copy_(weight - 1 if starts_at_zero else weight)
-        elif tensor.is_floating_point() and tensor.dim() < 2:
-            tensor += 0.1 * torch.rand_like(tensor)
+            tensor.copy_(random_weight(name, tensor.flatten(0, 1) if is_stack else tensor, False).view(tensor.shape))
 
 
 def _unspeakable(config: Any, tokenizer: Any) -> list[int]:

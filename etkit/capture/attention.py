@@ -101,6 +101,7 @@ def attend(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,  # each head's sink
+    sinks: Tensor | None = None,  # or one for each token too
     position_bias: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
@@ -109,19 +110,23 @@ def attend(
     query, scale = query.transpose(1, 2), query.shape[-1] ** -0.5 if scaling is None else scaling
     if latent.is_latent(module):
         query = latent.queries(module, query)
+    if s_aux is not None:
+        sinks = s_aux.reshape(1, -1, 1, 1).expand(-1, -1, query.shape[1], -1)
     step = traced_step.get()
-    if step and not (step.has_cross_attention and attention_mask is None):
+    # Cross-attention has keys of another sequence. So has any whose queries aren't one for each token.
+    is_apart = step and attention_mask is None and (step.has_cross_attention or isinstance(query.shape[1], int))
+    if step and not is_apart:
         attention_mask, position_bias = _mask_and_bias(step, attention_mask, position_bias)
         slots = attention_mask.shape[-1]
         key, value = step.store("keys", key, slots), step.store("values", value, slots)
-    elif position_bias is not None or s_aux is not None:
+    elif position_bias is not None or sinks is not None:
         raise UnsupportedError("it passes a bias or sinks to an encoder's attention")
     elif attention_mask is not None and not _whole.get():
         raise UnsupportedError("it passes a mask to an encoder's attention")
     if step:
         step.unattended = 0
     shape = (key.shape[0], *query.shape[1:3], value.shape[3])  # one query may serve a batch of keys
-    args = query * scale, key, value, attention_mask, softcap, position_bias, s_aux
+    args = query * scale, key, value, attention_mask, softcap, position_bias, sinks
     output = emit(ops.attend, *args, shape=shape, dtype=query.dtype)
     return latent.values(module, output) if latent.is_latent(module) else output, None
 

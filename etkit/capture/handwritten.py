@@ -15,7 +15,7 @@ from etkit.errors import NEEDS_FAMILY, UnsupportedError
 from etkit.graph import ops
 from etkit.graph.build import Builder, rewrite
 from etkit.graph.evaluate import fold
-from etkit.graph.ir import Graph, Node, needed
+from etkit.graph.ir import Graph, Node
 
 aten: Any = torch.ops.aten
 _HIDES = -1e4  # a score from here down
@@ -35,7 +35,6 @@ class _Scores:
 def recognise(graph: Graph, masks: Collection[Node]) -> None:
     """Rewrite `graph` in place. `masks` are those that the model was given."""
     rewrite(graph, lambda build, node: _attention(build, node, masks))
-    graph.nodes = needed(graph.nodes, [*graph.outputs, *(node for node in graph.nodes if node.op is ops.keep)])
     for node in graph.nodes:
         if node.op is not ops.attend and any(source.op is ops.store for source in node.inputs()):
             cause = "it attends neither through transformers' AttentionInterface, nor by a plain softmax over its mask"

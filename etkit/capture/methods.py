@@ -1,6 +1,7 @@
 """The graphs of a bundle's methods, traced from a model through its family."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -72,6 +73,8 @@ def trace_methods(family: Family, tokens: int) -> Methods:
 
 def trace_decoder(family: Family, context: int, length: int, tokens: int = 0, all_positions: bool = False) -> Graph:
     model, threshold = family.model, rope.threshold(family.model, context)
+    if not {"cache", "past_key_values"} & {*inspect.signature(model.forward).parameters}:
+        raise _keeps_no_cache(model)
     by_itself = family.attends_by_itself()
     masks: set[Node] = set()
 
@@ -93,11 +96,13 @@ def trace_decoder(family: Family, context: int, length: int, tokens: int = 0, al
     if by_itself:
         handwritten.recognise(graph, masks)
     if not graph.states:
-        raise UnsupportedError(
-            f"Can't export {type(model).__name__}: it keeps nothing in the cache that it is given.",
-            "See docs/adding-a-model.md.",
-        )
+        raise _keeps_no_cache(model)
     return graph
+
+
+def _keeps_no_cache(model: torch.nn.Module) -> UnsupportedError:
+    cause = f"Can't export {type(model).__name__}: it keeps nothing in the cache that it is given."
+    return UnsupportedError(cause, "See docs/adding-a-model.md.")
 
 
 def covering(logits: Tensor, tokens: int) -> Tensor:

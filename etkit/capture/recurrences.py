@@ -4,7 +4,7 @@ Each takes the place of the function of its name, in every model that has one.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from etkit.graph.trace import emit_several
 Results = tuple[Tensor, Tensor]  # for each token, and the state after the last
 
 
-def decayed_sums(state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor) -> Results:
+def _decayed_sums(state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor) -> Results:
     """Each token's query times a state that decays and gains `key^T value`, for all tokens at once (Dao and Gu 2024).
 
     `query` and `key` are [groups, 1, S, size], `value` [groups, heads, S, size], `log_decay` [groups, heads, S, 1].
@@ -42,8 +42,9 @@ def _mamba2(
     def by_head(tensor: Tensor) -> Tensor:
         return tensor.float().reshape(length, groups, -1, tensor.shape[-1]).permute(1, 2, 0, 3)
 
-    state = current_step().recall_recurrent(groups, heads // groups, B.shape[3], size)
-    output, state = decayed_sums(state, *map(by_head, (C, B, x * dt, A[:, None] * dt)))
+    inputs = [*map(by_head, (C, B, x * dt, A[:, None] * dt))]
+    shape = groups, heads // groups, B.shape[3], size
+    output, state = current_step().recur(shape, lambda state: _decayed_sums(state, *inputs))
     output = output.permute(2, 0, 1, 3).reshape(x.shape)
     return output if D is None else output + x * D[:, None], state
 
@@ -55,16 +56,26 @@ def _mamba(
     """Every element of its state decays at a rate of its own, so the tokens go one by one."""
     rows, dt, B, C = (tensor[0].T.float() for tensor in (x, dt, B, C))
     dt = _time_steps(dt, delta_bias, delta_softplus)
-    state = current_step().recall_recurrent(*A.T.shape)
-    output, state = emit_several(ops.scan, _mamba_token, state, (dt, rows * dt, B, C), (A.T,), like=[rows, state])
+    output, state = _scanned(_mamba_token, A.T.shape, [rows * dt, dt, B, C], [A.T])
     output = output if D is None else output + rows * D
     output = output if z is None else output * F.silu(z[0].T)
     return output.T[None], state
 
 
-def _mamba_token(state: Tensor, dt: Tensor, x: Tensor, B: Tensor, C: Tensor, A: Tensor) -> Results:
+def _mamba_token(state: Tensor, x: Tensor, dt: Tensor, B: Tensor, C: Tensor, A: Tensor) -> Results:
     state = state * (A * dt).exp() + B.T * x
     return C @ state, state
+
+
+def _scanned(
+    token_step: ops.TokenStep, shape: Sequence[int], sequences: Sequence[Tensor], shared: Sequence[Tensor] = ()
+) -> Sequence[Tensor]:
+    """The output has the shape of the first sequence."""
+
+    def scan(state: Tensor) -> list[Tensor]:
+        return emit_several(ops.scan, token_step, state, sequences, shared, like=[sequences[0], state])
+
+    return current_step().recur(shape, scan)
 
 
 def _time_steps(dt: Tensor, bias: Tensor | None, softplus: bool) -> Tensor:
@@ -85,18 +96,19 @@ def _delta_rule(
             x = x * torch.rsqrt((x * x).sum(-1, keepdim=True) + 1e-6)
         return torch.stack([x * scale] * (heads // x.shape[2]), dim=3).flatten(2, 3)
 
-    inputs = [prepared(query, query.shape[-1] ** -0.5), prepared(key, 1), value.float(), g.float().exp(), beta.float()]
-    state = current_step().recall_recurrent(1, heads, key.shape[-1], size)
+    query, key, decay = prepared(query, query.shape[-1] ** -0.5), prepared(key, 1), g.float().exp()
+    shape = 1, heads, key.shape[-1], size
     if g.dim() == 4:
-        tokens = [x[0] for x in inputs]
-        output, state = emit_several(ops.scan, _delta_token, state, tokens, (), like=[tokens[2], state])
+        output, state = _scanned(_delta_token, shape, [x[0].float() for x in (value, query, key, decay, beta)])
         return output[None].to(value.dtype), state
-    inputs = [x.transpose(1, 2) for x in inputs]
-    output, state = emit_several(ops.delta_rule, state, *inputs, like=[inputs[2], state])
+    inputs = [x.float().transpose(1, 2) for x in (query, key, value, decay, beta)]
+    output, state = current_step().recur(
+        shape, lambda state: emit_several(ops.delta_rule, state, *inputs, like=[inputs[2], state])
+    )
     return output.transpose(1, 2).to(value.dtype), state
 
 
-def _delta_token(state: Tensor, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor) -> Results:
+def _delta_token(state: Tensor, value: Tensor, query: Tensor, key: Tensor, decay: Tensor, beta: Tensor) -> Results:
     state = state * decay[..., None]
     error = (value[:, :, None] - key[:, :, None] @ state) * beta[..., None, None]
     state = state + key[..., None] * error

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -52,7 +52,7 @@ class Step:
     attends_by_itself: bool = False  # the model is then handed the whole cache: see `handwritten.py`
     masks: dict[Node, Tensor] = field(default_factory=dict)  # for each, the position that each of its slots holds
     unattended: int = 0  # updates that no attention call has followed yet
-    _recurrent_name: str = ""  # of the state that the running layer has asked for
+    _has_recurred: bool = False  # since the running layer asked for its state
     _masks: dict[tuple[int | None, bool], Tensor] = field(default_factory=dict)
     _stored: dict[tuple[Node, int], Tensor] = field(default_factory=dict)
     _numbers: dict[str, Iterator[int]] = field(default_factory=lambda: collections.defaultdict(itertools.count))
@@ -99,18 +99,20 @@ class Step:
         state = self._recalled[name] = State(name, "recurrent", shape, dtype)
         return emit(ops.recall, state, self.position, shape=shape, dtype=dtype)
 
-    def recall_recurrent(self, *shape: int) -> Tensor:
-        """The state that the running layer has asked its cache for."""
-        return self.recall(self._recurrent_name, shape, torch.float32)
+    def recur(self, shape: Sequence[int], recurrence: Callable[[Tensor], Sequence[Tensor]]) -> Sequence[Tensor]:
+        """The output and the new state that `recurrence` makes of a float32 state of its own."""
+        name = f"recurrent_{next(self._numbers['recurrent'])}"
+        output, state = recurrence(self.recall(name, tuple(shape), torch.float32))
+        self.keep(name, state)
+        self._has_recurred = True
+        return output, state
 
     def keep(self, name: str, new: Tensor) -> None:
-        if name not in self._recalled:
-            raise UnsupportedError("it keeps a recurrent state by a rule that etkit doesn't have")
         emit(ops.keep, self._recalled[name], new, shape=new.shape, dtype=new.dtype)
 
     # What transformers asks of a cache.
 
-    layers = is_sliding = ()  # none that a model could add to, or look into
+    is_sliding = ()  # asked only to choose a layer for `get_mask_sizes`
     is_initialized = True
 
     def update(self, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -141,14 +143,15 @@ class Step:
         return rows.transpose(1, 2)
 
     def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> None:
-        """None, as for a convolution. The recurrence knows the shape, and recalls the state."""
-        self._recurrent_name = f"recurrent_{layer_idx}_{state_idx}"
+        """None, as for a convolution. The recurrence knows the shape, and recalls and keeps the state."""
+        self._has_recurred = False
 
     def get_recurrent_states_to_keep(self, layer_idx: int) -> int:
         return 0
 
     def update_recurrent_state(self, new: Tensor, layer_idx: int, state_idx: int = 0) -> None:
-        self.keep(f"recurrent_{layer_idx}_{state_idx}", new)
+        if not self._has_recurred:
+            raise UnsupportedError("it keeps a recurrent state by a rule that etkit doesn't have")
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"it needs '{name}' of its cache, a kind of state that etkit doesn't have")

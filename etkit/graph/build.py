@@ -132,9 +132,7 @@ class Builder:
 
     def graph(self, inputs: Sequence[Node], outputs: Sequence[Node], sizes: Mapping[Size, range]) -> Graph:
         self.require_in_reach(outputs)
-        nodes = self.nodes
-        kept = [node for node in nodes if node.op is ops.keep]
-        return Graph(list(inputs), needed(nodes, [*outputs, *kept]), list(outputs), dict(sizes))
+        return Graph(list(inputs), _still_needed(self.nodes, outputs), list(outputs), dict(sizes))
 
 
 def inverse_order(order: Sequence[int]) -> list[int]:
@@ -160,4 +158,8 @@ def rewrite(graph: Graph, replacement: Callable[[Builder, Node], Node | None]) -
             nodes += [added for added in build.nodes[known:] if not added.fixed and added is not new]
             node.op, node.args, node.kwargs = new.op, new.args, new.kwargs  # its users keep pointing at it
         nodes.append(node)
-    graph.nodes = nodes
+    graph.nodes = _still_needed(nodes, graph.outputs)
+
+
+def _still_needed(nodes: Sequence[Node], outputs: Sequence[Node]) -> list[Node]:
+    return needed(nodes, [*outputs, *(node for node in nodes if node.op is ops.keep)])

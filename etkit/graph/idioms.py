@@ -165,6 +165,33 @@ def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
     return x.clamp(min=0) + torch.log1p(torch.exp(x.abs() * -beta)) / beta
 
 
+@rewrites(aten.log_sigmoid.default)
+def _log_sigmoid(x: Tensor) -> Tensor:
+    return -F.softplus(-x)
+
+
+@rewrites(aten.logsumexp.default)
+def _log_sum_exp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
+    largest = x.amax(dim, keepdim=True)
+    result = (x - largest).exp().sum(dim, keepdim=True).log() + largest
+    return result if keepdim else result.squeeze(dim)
+
+
+@rewrites(aten.linalg_vector_norm.default)
+def _norm(x: Tensor, order: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+    if dim is None or order not in (1, 2):
+        return NotImplemented
+    x = x.to(dtype or x.dtype)
+    return x.abs().sum(dim, keepdim) if order == 1 else x.pow(2).sum(dim, keepdim).sqrt()
+
+
+@rewrites(aten.std.correction)
+def _deviation(x: Tensor, dim: Any = None, *, correction: float | None = None, keepdim: bool = False) -> Any:
+    if dim is None or correction != 0:
+        return NotImplemented
+    return (x - x.mean(dim, keepdim=True)).pow(2).mean(dim, keepdim).sqrt()
+
+
 @rewrites(aten.clamp.Tensor)
 def _clamp(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     x = x if low is None else torch.maximum(x, low)

@@ -48,8 +48,8 @@ def attend(
 ) -> Tensor:  # fmt: skip
     """Grouped-query attention of a scaled query [B, S, heads, size] over keys and values [B, heads, slots, size].
 
-    `bias` is [1, heads, 1 or S, slots]. A head's sink is the score of one more key, whose value is zero. All is in
-    float32 whatever the model's type, as half precision overflows.
+    `bias` is [1, heads, 1 or S, slots]. `sinks` [1, heads, S, 1] are the scores of one more key, whose value is zero.
+    All is in float32 whatever the model's type, as half precision overflows.
     """
     groups, slots = keys.shape[1:3]
     scores = query.float().transpose(1, 2).unflatten(1, (groups, -1)) @ keys.float().transpose(2, 3).unsqueeze(2)
@@ -61,7 +61,7 @@ def attend(
         scores = scores + mask[..., :slots]
     weights = scores.softmax(-1)
     if sinks is not None:
-        weights = weights * torch.sigmoid(scores.logsumexp(-1, keepdim=True) - sinks.reshape(groups, -1, 1, 1))
+        weights = weights * torch.sigmoid(scores.logsumexp(-1, keepdim=True) - sinks.unflatten(1, (groups, -1)))
     return (weights @ values.float().unsqueeze(2)).flatten(1, 2).transpose(1, 2).to(query.dtype)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from etkit.errors import NEEDS_FAMILY, UnsupportedError, first_line
 from etkit.graph import dims, ops
+from etkit.graph.complex_numbers import make_real
 from etkit.graph.dims import ROUTED, Size
 from etkit.graph.evaluate import fold
 from etkit.graph.ir import INPUT, Condition, Graph, Node, TensorType, leaves
@@ -33,8 +34,8 @@ def trace(
             outputs = _nodes_of(function(*map(recorder.tensor, inputs)))
         recorder.check_sizes()
         graph = recorder.builder.graph(inputs, outputs, sizes)
-        if not any(node.op is ops.take for node in graph.nodes):
-            graph.sizes.pop(ROUTED, None)
+        make_real(graph)
+        _bound_routed_rows(graph)
         for size, module in recorder.branches_for_one.items():
             others = {other: values for other, values in sizes.items() if other != size}
             if not _agree(graph, trace(function, [_with_one(tensor, size) for tensor in types], others, model)):
@@ -47,6 +48,18 @@ def trace(
     finally:
         _recorder.reset(token)
     return graph
+
+
+def _bound_routed_rows(graph: Graph) -> None:
+    """The best k of a token are k experts. Choices that are computed further may name one expert k times."""
+    graph.sizes.pop(ROUTED, None)
+    most = 0
+    for choices in (node.args[0] for node in graph.nodes if node.op is ops.mix):
+        source = choices.args[0] if choices.op == torch.ops.aten.reshape.default else choices
+        is_distinct = source.op is ops.pick and source.args[0].op == torch.ops.aten.topk.default
+        most = max(most, dims.elements(source.shape[:-1] if is_distinct else source.shape, graph.bounds))
+    if most:
+        graph.sizes[ROUTED] = range(1, most + 1)
 
 
 def _with_one(tensor: TensorType, size: Size) -> TensorType:
@@ -127,7 +140,7 @@ def mixture(
 ) -> Tensor:
     """Record `count` experts, each in a branch, on those of `rows` that chose it. `choices` and `weights` are [S, k].
 
-    The trace has to have the size ROUTED, up to the most rows that can choose one expert.
+    The trace has to have the size ROUTED.
     """
     recorder, results = _recorder.get(), []
     choices, weights = choices.long(), weights.to(rows.dtype)

@@ -171,7 +171,11 @@ def _attend(node: Node, call: Call) -> None:
     keys, values = (x[0].unflatten(1, (-1, length)).transpose(0, 1) for x in (keys, values))
     query = query.reshape(-1, length, *query.shape[2:])
     softcap, bias, sinks = node.args[4:]
-    if bias:
-        bias = (fold(bias) if bias.fixed else call.values[bias])[:, :, :length]
-    result = sweep.attend(query, keys, values, mask[:, :, :length], softcap, bias, sinks and fold(sinks))
+
+    def by_sequence(x: Node | None) -> Tensor | None:
+        if x is None:
+            return None
+        return fold(x) if x.fixed else call.values[x][0].unflatten(1, (-1, length)).transpose(0, 1)
+
+    result = sweep.attend(query, keys, values, mask[:, :, :length], softcap, by_sequence(bias), by_sequence(sinks))
     call.values[node] = result.flatten(0, 1)[None]

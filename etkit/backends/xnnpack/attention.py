@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from etkit.backends.xnnpack import cache, nodes
 from etkit.backends.xnnpack.cache import SWAP_HEADS
@@ -15,7 +13,6 @@ from etkit.backends.xnnpack.lowering import Lowering
 from etkit.backends.xnnpack.method import Method, Value
 from etkit.graph import dims, ops
 from etkit.graph.dims import LENGTH, Dim, Shape
-from etkit.graph.evaluate import fold
 from etkit.graph.ir import Node
 from etkit.quantize.ranges import HalfAttention
 
@@ -32,7 +29,7 @@ class _Operands:
     mask: Value | None
     softcap: float | None
     bias: Value | None = None  # [1, heads, 1 or S, slots]
-    sinks: Tensor | None = None  # [heads]
+    sinks: Value | None = None  # [1, heads, S, 1]
 
 
 def attend(
@@ -54,7 +51,9 @@ def attend(
         query, scale = query.args
     visible = lowering.once(mask, lambda: cache.mask_in_use(lowering, mask, keys))
     blocks = cache.in_use(lowering, keys), cache.in_use(lowering, values)
-    operands = _Operands(lowering.value(query), scale, *blocks, visible, softcap, sinks=fold(sinks) if sinks else None)
+    operands = _Operands(
+        lowering.value(query), scale, *blocks, visible, softcap, sinks=lowering.value(sinks) if sinks else None
+    )
     if bias:
         operands.bias = lowering.once(bias, lambda: cache.mask_in_use(lowering, bias, keys))
     half = lowering.quantization.half_attention.get(node)
@@ -113,30 +112,32 @@ def _many_tokens(method: Method, given: _Operands, is_cached: bool) -> Value:
     for head in range(kv_heads):
         rows = nodes.narrow(method, by_head, 1, head * group, group)
         scores = nodes.matmul(method, rows, of_head(given.keys, head), transpose_right=True)
-        bias = given.bias and nodes.narrow(method, given.bias, 1, head * group, group)
-        values, sinks = of_head(given.values, head), None
-        if given.sinks is not None:
-            zeros = nodes.binary(method, "Multiply", nodes.narrow(method, rows, 3, 0, 1), 0.0)  # one for each token
-            sinks = nodes.binary(method, "Add", zeros, method.constant(given.sinks.reshape(-1, group, 1, 1)[head]))
+        bias, sinks = (x and nodes.narrow(method, x, 1, head * group, group) for x in (given.bias, given.sinks))
+        values = of_head(given.values, head)
+        if sinks:
             values = nodes.concatenate(method, [values, method.constant(torch.zeros(1, 1, 1, values.shape[3]))], 2)
         weights = _weights(method, scores, [bias, given.mask], given.softcap, sinks=sinks)
         results.append(nodes.matmul(method, weights, values))
     return nodes.permute(method, nodes.concatenate(method, results, 1), SWAP_HEADS)
 
 
+def _all_heads(method: Method, given: _Operands) -> Value:
+    scores = nodes.matmul(method, nodes.permute(method, given.queries, SWAP_HEADS), given.keys, transpose_right=True)
+    by_head = nodes.matmul(method, _weights(method, scores, [given.mask], given.softcap), given.values)
+    return nodes.permute(method, by_head, SWAP_HEADS)
+
+
 def _over_whole(method: Method, given: _Operands, shape: Shape) -> Value:
     """Without a cache. For a short input a node costs more than its arithmetic, so all heads go at once."""
     _, length, heads, _ = given.queries.shape
+    if dims.is_dynamic(heads):  # each token attends over vectors of its own
+        return _all_heads(method, given)
     if length != LENGTH or given.keys.shape[:3] != (1, heads, length):
         return _many_tokens(method, given, False)
     output = Value(shape, torch.float32)
     longest = math.isqrt(_SCORES_AT_ONCE // heads)
     with method.only_if("le", length, longest):
-        scores = nodes.matmul(
-            method, nodes.permute(method, given.queries, SWAP_HEADS), given.keys, transpose_right=True
-        )
-        by_head = nodes.matmul(method, _weights(method, scores, [given.mask], given.softcap), given.values)
-        method.redirect(nodes.permute(method, by_head, SWAP_HEADS), output)
+        method.redirect(_all_heads(method, given), output)
     with method.only_if("gt", length, longest):
         method.redirect(_many_tokens(method, given, False), output)
     return output
@@ -170,8 +171,9 @@ def _one_token(method: Method, given: _Operands, half: HalfAttention | None, sha
     queries, result = method.view(given.queries, (1, kv_heads, group, size)), method.view(output, (1, 1, width))
     mask = method.view(given.mask, (1, 1, blocks * block))
     bias, sinks = given.bias and method.view(given.bias, (kv_heads, group, blocks * block)), None
-    if given.sinks is not None:  # they fill one more block, whose weights are then left out
-        sinks = method.constant(F.pad(given.sinks.reshape(kv_heads, group, 1), (0, block - 1), value=-1e30))
+    if given.sinks:  # they begin one more block, whose weights are then left out
+        hidden = method.constant(torch.tensor([0] + [-1e30] * (block - 1)))
+        sinks = nodes.binary(method, "Add", method.view(given.sinks, (kv_heads, group, 1)), hidden)
 
     def product(left: Value, right: Value, transpose_right: bool = False) -> Value:
         return nodes.matmul(method, left, nodes.convert(method, right, dtype), transpose_right)
