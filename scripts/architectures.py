@@ -48,8 +48,8 @@ def architectures() -> list[str]:
     others = {
         *modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
         *modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+        *modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
     }
-    others |= {*modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES}
     names = []
     for name in sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - others):
         config = transformers.CONFIG_MAPPING[name]
@@ -59,20 +59,22 @@ def architectures() -> list[str]:
     return names
 
 
-def write_checkpoint(name: str, folder: Path) -> Any:
+def write_checkpoint(name: str, folder: Path, **fields: Any) -> Any:
     """Returns the model as transformers loads it again."""
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(shrunk(name), dtype=torch.float32)
-    randomize(model)
+    model = transformers.AutoModelForCausalLM.from_config(shrunk(name, **fields), dtype=torch.float32)
+    tokenizer = make_tokenizer()
+    randomize(model, tokenizer)
     model.save_pretrained(folder)
-    make_tokenizer().save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
-def tried(name: str, folder: Path) -> Outcome:
+def tried(name: str, folder: Path, **fields: Any) -> Outcome:
+    """`fields` replace those of the config."""
     ids = torch.randint(100, 690, (1, _PROMPT + _STEPS), generator=torch.Generator().manual_seed(0))
     try:
-        original = write_checkpoint(name, folder / name)
+        original = write_checkpoint(name, folder / name, **fields)
         with torch.no_grad():
             expected, earlier = (
                 original(input_ids=part, use_cache=False).logits[0] for part in (ids, ids[:, :_PROMPT])
@@ -86,7 +88,7 @@ def tried(name: str, folder: Path) -> Outcome:
             model=folder / name, output=folder / "bundle", quantize="none", chunk=_CHUNK, context=_CONTEXT
         )
     except etkit.UnsupportedError as refusal:
-        return Outcome(name, "refused", refusal.cause.removeprefix("Can't export ") + _debug(refusal))
+        return Outcome(name, "refused", refusal.cause.removeprefix("Can't export "))
     except etkit.CheckError as failure:
         return Outcome(name, "wrong", failure.cause)
     forward = etkit.load(bundle).programs["forward"]
@@ -95,10 +97,6 @@ def tried(name: str, folder: Path) -> Outcome:
         found = torch.cat([forward(ids[:, positions], positions)[0, :, : expected.shape[1]] for positions in calls])
     error = _error(found, expected[[int(positions[-1]) for positions in calls]])
     return Outcome(name, "right" if error <= TOLERANCE else "wrong", f"{error:.0e}")
-
-
-def _debug(error: BaseException) -> str:
-    return " @ " + _where(error.__cause__) if error.__cause__ and os.environ.get("WHERE") else ""
 
 
 def _error(found: torch.Tensor, expected: torch.Tensor) -> float:

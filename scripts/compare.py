@@ -32,12 +32,12 @@ _FIGURES = {"prefill": f"Prefill of {PREFILL}", "short": f"Decode at {SHORT}", "
 Speeds = dict[str, float]
 
 
-def pte_turn(path: Path) -> Callable[[], Speeds]:
+def pte_turn(path: Path, ids: torch.Tensor = _IDS) -> Callable[[], Speeds]:
     call, bound = peer_method(path)
 
     def speed(start: int, stop: int, chunk: int) -> float:
         spans = [(at, min(at + chunk, stop)) for at in range(start, stop, chunk)]
-        return (stop - start) / sum(timed(call, _IDS[:, a:b].clone(), a) for a, b in spans)
+        return (stop - start) / sum(timed(call, ids[:, a:b].clone(), a) for a, b in spans)
 
     def turn() -> Speeds:
         torch.set_num_threads(1)  # torch's threads would fight the runtime's

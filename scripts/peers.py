@@ -71,9 +71,9 @@ def export_llm(folder: Path, source: Path) -> dict[str, float]:
     return measured([*command, *(f"++{setting}" for setting in settings.split())], cwd=folder)
 
 
-def llama_cpp(folder: Path, source: Path, checkout: Path) -> dict[str, float]:
+def llama_cpp(folder: Path, source: Path, checkout: Path, scheme: str = "Q4_0") -> dict[str, float]:
     convert = measured([sys.executable, checkout / "convert_hf_to_gguf.py", source, "--outfile", folder / "full.gguf"])
-    quantize = measured([checkout / "build/bin/llama-quantize", folder / "full.gguf", folder / "model.gguf", "Q4_0"])
+    quantize = measured([checkout / "build/bin/llama-quantize", folder / "full.gguf", folder / "model.gguf", scheme])
     return convert | {"seconds": convert["seconds"] + quantize["seconds"]}
 
 

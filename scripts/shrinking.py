@@ -89,7 +89,7 @@ _PARTICULAR: dict[str, Fields] = {
 }
 
 
-def shrunk(model_type: str) -> Any:
+def shrunk(model_type: str, **overrides: Any) -> Any:
     default = transformers.AutoConfig.for_model(model_type)
     declared = {field.name: field.default for field in dataclasses.fields(default)}
     values = {name: vars(default).get(name) for name in declared}
@@ -103,7 +103,7 @@ def shrunk(model_type: str) -> Any:
         fields["num_key_value_heads"] = fields["num_attention_heads"]
         fields.pop("head_dim", None)
     fields |= _few_layers(values)
-    return transformers.AutoConfig.for_model(model_type, **fields | _PARTICULAR.get(model_type, {}))
+    return transformers.AutoConfig.for_model(model_type, **fields | _PARTICULAR.get(model_type, {}) | overrides)
 
 
 def _few_layers(values: Fields) -> Fields:

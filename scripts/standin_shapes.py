@@ -35,6 +35,7 @@ TINY: dict[str, Fields] = {
     "gemma": decoder("gemma", head_dim=32, num_key_value_heads=1),
     "gemma2": decoder("gemma2", attn_logit_softcapping=1.0, final_logit_softcapping=4.0, **_GEMMA3),
     "gemma3": decoder("gemma3_text", **_GEMMA3),
+    "granite-moe": decoder("granitemoe", num_local_experts=6, num_experts_per_tok=3, intermediate_size=64),
     "olmo": decoder("olmo", clip_qkv=1.5),
     "olmo2": decoder("olmo2"),
     "phi3": decoder("phi3", sliding_window=WINDOW),
@@ -165,25 +166,6 @@ TINY["gemma4-multimodal"] = {
     "text_config": TINY["gemma4"],
     "vision_config": {**_ENCODER, "num_key_value_heads": 2, "head_dim": 32, "use_clipped_linears": True},
     "audio_config": {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "output_proj_dims": 96},
-}
-
-# Architectures without a recipe, which take the generic path.
-GENERIC: dict[str, Fields] = {
-    **{name: decoder(name) for name in ("cohere", "starcoder2", "stablelm", "phi", "gpt_neox", "nemotron", "apertus")},
-    **{name: decoder(name, head_dim=16) for name in ("helium", "glm4", "ernie4_5", "seed_oss")},
-    **{name: decoder(name, **_HYBRID) for name in ("cohere2", "olmo3", "exaone4")},
-    "opt": decoder("opt", ffn_dim=96, word_embed_proj_dim=64),
-    "mixtral": decoder("mixtral", num_local_experts=4),
-    "qwen3_moe": decoder("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32),
-    "bloom": {"model_type": "bloom", "vocab_size": 704, "hidden_size": 64, "n_layer": 2, "n_head": 4},
-    "falcon": {
-        "model_type": "falcon",
-        "vocab_size": 704,
-        "hidden_size": 64,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-    },
-    "mamba": {"model_type": "mamba", "vocab_size": 704, "hidden_size": 64, "num_hidden_layers": 2},
 }
 
 

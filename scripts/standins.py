@@ -16,7 +16,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from standin_processors import make_processor
-from standin_shapes import FULL, GENERIC, TINY
+from standin_shapes import FULL, TINY
 from torch import Tensor
 
 from etkit.capture import families
@@ -33,7 +33,7 @@ _PUBLISHED_VOXTRAL_NAMES = {
 
 def write(name: str, folder: Path, full: bool = False, whisper: bool = False, **overrides: Any) -> Path:
     """The stand-in `name` of standin_shapes.py; `overrides` replace fields of its config."""
-    fields = (FULL if full else TINY | GENERIC)[name] | overrides
+    fields = (FULL if full else TINY)[name] | overrides
     if whisper:
         encoder = {
             "hidden_size": 384,
@@ -102,18 +102,20 @@ def random_weight(name: str, like: Tensor, full: bool) -> Tensor:
     if ("embed" in name and like.dim() == 2) or name.endswith("embedding_table"):
         return values.mul_(0.04 if full else 0.12)
     gain *= 0.2 if "linear_attn.out_proj" in name else 1  # its normalized output magnifies any rounding
-    return values.mul_(gain * like[0].numel() ** -0.5)
+    is_stack = like.dim() == 3 and "conv" not in name  # of experts
+    return values.mul_(gain * (like.shape[2] if is_stack else like[0].numel()) ** -0.5)
 
 
-def randomize(model: Any) -> None:
+def randomize(model: Any, tokenizer: Any) -> None:
     """Give a new model such matrices. Its vectors, whose first values differ by architecture, are moved from those."""
     parameters = dict(model.named_parameters())
     for name, tensor in model.state_dict().items():
         if tensor.is_floating_point() and tensor.dim() < 2:
             tensor += 0.1 * torch.randn_like(tensor) * torch.where(tensor == 0, 1, tensor)
         elif tensor.is_floating_point() and name in parameters:
-            is_stack = tensor.dim() == 3 and "conv" not in name  # of experts
-            tensor.copy_(random_weight(name, tensor.flatten(0, 1) if is_stack else tensor, False).view(tensor.shape))
+            tensor.copy_(random_weight(name, tensor, False))
+    if head := model.get_output_embeddings():
+        head.weight.data[_unspeakable(model.config, tokenizer)] *= 0.01
 
 
 def _unspeakable(config: Any, tokenizer: Any) -> list[int]:

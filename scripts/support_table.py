@@ -10,6 +10,7 @@ REAL_WEIGHTS = {
     "smolvlm2",
     "gpt2",
     "smollm3",
+    "granite-moe",
     "whisper",
     "minilm",
 }  # in the tests, or in docs/performance.md

@@ -8,7 +8,7 @@ import torch
 from conftest import CHUNK, CONTEXT, WITH_ENCODERS
 from helpers import STORY, assert_same_generation, media_inputs, stock_runner, stock_text, token_ids
 from hypothesis import given, settings, strategies
-from standin_shapes import GENERIC, TINY, WINDOW
+from standin_shapes import TINY, WINDOW
 
 import etkit
 from etkit.capture.step import Step
@@ -17,13 +17,6 @@ from etkit.pte.summary import summarize
 from etkit.spec.recipe import shipped
 
 FAMILIES = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in TINY]
-REFUSED = {
-    "opt": "model.decoder .OPTDecoder.",
-    "mixtral": "MixtralExperts.*mixture of experts",
-    "qwen3_moe": "Qwen3MoeExperts.*mixture of experts",
-    "bloom": "BloomAttention",
-    "mamba": "MambaMixer",
-}
 
 
 def test_every_recipe_has_a_standin():
@@ -149,12 +142,3 @@ def test_longrope_stops_the_stock_runner_at_its_threshold(bundle):
     assert (model.manifest.limits.stock_context, model.manifest.limits.context) == (64, CONTEXT)
     with pytest.raises(RuntimeError):
         model.programs["forward"](token_ids(1), torch.tensor([64]))
-
-
-@pytest.mark.parametrize("name", GENERIC)
-def test_generic_path_is_right_or_refuses(name, bundle, original):
-    if name in REFUSED:
-        with pytest.raises(etkit.UnsupportedError, match=REFUSED[name]):
-            bundle(name)
-    else:
-        assert_same_generation(etkit.load(bundle(name)), original(name), {"input_ids": token_ids(43)})

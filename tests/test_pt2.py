@@ -82,5 +82,5 @@ def test_load_never_fetches():
 
 
 def test_the_delta_rule_is_refused(bundle):
-    with pytest.raises(etkit.UnsupportedError, match="delta rule"):
+    with pytest.raises(etkit.UnsupportedError, match="recurrence"):
         bundle("qwen3.5", backend="pt2")

@@ -23,7 +23,7 @@ def _decayed_sums(state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_
 
     `query` and `key` are [groups, 1, S, size], `value` [groups, heads, S, size], `log_decay` [groups, heads, S, 1].
     """
-    token = torch.arange(current_step().max_length, dtype=torch.float32)[: query.shape[2]]
+    token = torch.arange(query.shape[2], dtype=torch.float32)
     is_seen = (token[:, None] - (token - 1)).clamp(0, 1)
     since_start = is_seen @ log_decay
     between = (since_start - since_start.mT).clamp(max=0).exp()

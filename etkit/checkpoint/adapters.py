@@ -101,6 +101,7 @@ def merge_adapters(model: Any, name: str) -> None:
 
     Each is merged in a copy of its own, so an adapter on one side of a tied table leaves the other side alone.
     """
+    merged_stack = functools.lru_cache(maxsize=2)(_merged_weight)  # a layer's two are read once for each expert
     for path, layer in list(_adapted_layers(model, "")):
         try:
             plain = _merged(layer)
@@ -109,7 +110,10 @@ def merge_adapters(model: Any, name: str) -> None:
                 f"The adapter of {name} can't be merged into {path}: {first_line(error)}.", "Train a plain LoRA."
             ) from error
         _refuse_unfilled(plain, path, name)
-        readers = {key: functools.partial(_merged_weight, layer, key) for key, _ in plain.named_parameters()}
+        readers = {
+            key: functools.partial(merged_stack if weight.dim() == 3 else _merged_weight, layer, key)
+            for key, weight in plain.named_parameters()
+        }
         attach(plain, readers, torch.float32)
         model.set_submodule(path, plain)
     for path, module in model.named_modules():

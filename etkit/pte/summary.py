@@ -37,7 +37,7 @@ class MethodSummary:
     delegate_calls: int
     kernel_calls: dict[str, int]  # operators outside the delegate
     planned_bytes: int
-    cache_bytes: int  # the part of `planned_bytes` that cache-update operators write
+    cache_bytes: int  # the part of `planned_bytes` that outlives a call
 
 
 @dataclass
@@ -95,16 +95,25 @@ def _method(plan: Json) -> MethodSummary:
     names = [".".join(filter(None, (op["name"], op.get("overload")))) for op in plan.get("operators", [])]
     kernels = [step["instr_args"] for step in instructions if step["instr_args_type"] == "KernelCall"]
     calls = [(names[kernel["op_index"]], kernel["args"]) for kernel in kernels]
-    written = {args[1] for name, args in calls if name.startswith("llama::update_cache")}
-    caches = [plan["values"][index]["val"] for index in written]
     return MethodSummary(
         inputs=_values(plan, "inputs"),
         outputs=_values(plan, "outputs"),
         delegate_calls=sum(instruction["instr_args_type"] == "DelegateCall" for instruction in instructions),
         kernel_calls=dict(collections.Counter(name for name, _ in calls).most_common()),
         planned_bytes=sum(plan.get("non_const_buffer_sizes", [])[1:]),
-        cache_bytes=sum(math.prod(cache["sizes"]) * _DTYPES[cache["scalar_type"]].itemsize for cache in caches),
+        cache_bytes=sum(
+            math.prod(cache["sizes"]) * _DTYPES[cache["scalar_type"]].itemsize for cache in _caches(plan, calls)
+        ),
     )
+
+
+def _caches(plan: Json, calls: list[tuple[str, list[int]]]) -> list[Json]:
+    """What cache operators write, and recurrent states. etkit keeps both in an arena of their own, the last."""
+    last_arena = len(plan.get("non_const_buffer_sizes", [])) - 1
+    written = {args[1] for name, args in calls if name.startswith("llama::update_cache")}
+    written |= {args[-1] for name, args in calls if name == "aten::zeros.out" and last_arena > 1}
+    tensors = [plan["values"][index]["val"] for index in written]
+    return [tensor for tensor in tensors if tensor.get("allocation_info", {}).get("memory_id") in (last_arena, None)]
 
 
 def _bytes(program: Json, total: int) -> tuple[dict[str, int], int]:

@@ -1,5 +1,6 @@
 """Run a case through the bundle and then the original, and say which part is at fault if they differ."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -18,6 +19,7 @@ from etkit.spec.manifest import Manifest
 from etkit.spec.media import placeholder_ids
 from etkit.verification.cases import Case
 from etkit.verification.metrics import Errors, Tolerance, relative_error
+from etkit.verification.ties import settled_alike
 
 _SLACK_OF_ONE_CASE = 2  # a few positions' mean KL scatters more than that of all cases together
 
@@ -128,6 +130,10 @@ def reference_logits(
         return reference(**longer, use_cache=False, logits_to_keep=len(tokens)).logits[0, -len(tokens) :].float()
 
 
+def original_of(run: Run, reference: Any, manifest: Manifest) -> Callable[[], Tensor]:
+    return functools.partial(reference_logits, reference, run.case.inputs, run.tokens, manifest.limits.recompute_after)
+
+
 def compare(run: Run, reference: Any, manifest: Manifest) -> Result:
     seen: list[Tensor] = []
     decoder = reference.get_decoder() if manifest.media else reference
@@ -135,8 +141,11 @@ def compare(run: Run, reference: Any, manifest: Manifest) -> Result:
     def note_embeddings(module: Any, args: Any, kwargs: Any) -> None:
         seen.append(kwargs.get("inputs_embeds"))
 
+    original = original_of(run, reference, manifest)
     with decoder.register_forward_pre_hook(note_embeddings, with_kwargs=True):
-        expected = reference_logits(reference, run.case.inputs, run.tokens, manifest.limits.recompute_after)
+        expected = original()
+    if expected.shape[1] == manifest.vocab_size:
+        expected = settled_alike(torch.cat(run.logits), expected, original, Tolerance.of(manifest))
     result = judged(run, expected, reference, manifest)
     if manifest.media:
         result.embeddings = seen[0][0, : result.prompt_tokens]

@@ -27,8 +27,9 @@ from etkit.spec.fidelity import FLOAT_TOLERANCE, Closeness, Fidelity
 from etkit.spec.manifest import Manifest
 from etkit.verification import embedding, speech
 from etkit.verification.cases import standard_cases
-from etkit.verification.compare import Result, Run
+from etkit.verification.compare import Result, Run, original_of
 from etkit.verification.metrics import Errors, Tolerance, relative_error
+from etkit.verification.ties import settled_alike
 from etkit.verification.verdict import Verdict, check
 
 _STEPS = 16
@@ -84,7 +85,7 @@ def _compared(
         heard = speech.check_recognizer(folder, reference, [], _STEPS)
         return heard, lambda graphs: speech.check_trace(graphs, heard)
     verdict = check(folder, reference, lambda model: standard_cases(model.prompter, manifest, _STEPS, short=True))
-    return verdict, lambda graphs: check_trace(graphs, manifest, verdict.results)
+    return verdict, lambda graphs: check_trace(graphs, manifest, verdict.results, reference)
 
 
 @contextlib.contextmanager
@@ -99,7 +100,7 @@ def _unfaithful(failure: str, remedy: str) -> CheckError:
     return CheckError(f"The export is not faithful, so no bundle was written: {failure}.", remedy)
 
 
-def check_trace(graphs: Mapping[str, Graph], manifest: Manifest, results: Sequence[Result]) -> float:
+def check_trace(graphs: Mapping[str, Graph], manifest: Manifest, results: Sequence[Result], reference: Any) -> float:
     """The largest logit error of the float32 graphs. Raises a Fault past the float tolerance."""
     chosen, tolerance = [result for result in results if result.run.case.exact_steps], Tolerance.exact(manifest)
     sequences, wanted = zip(*(_decoder_calls(graphs, manifest, result.run) for result in chosen), strict=True)
@@ -108,7 +109,9 @@ def check_trace(graphs: Mapping[str, Graph], manifest: Manifest, results: Sequen
         if manifest.media:
             _check_embeddings(result, calls, manifest)
         own = [next(outputs)[0][0, :, : manifest.vocab_size] for _ in calls]
-        errors = Errors.between(torch.cat([own[number] for number in numbers]), result.expected[: len(numbers)])
+        found = torch.cat([own[number] for number in numbers])
+        expected = settled_alike(found, result.expected, original_of(result.run, reference, manifest), tolerance)
+        errors = Errors.between(found, expected[: len(numbers)])
         step = errors.first_past(tolerance)
         if step is not None:
             raise Fault(

@@ -147,8 +147,9 @@ def _adapt(model: Any, adapter: Source, vocab_size: int) -> None:
     if is_resized:
         written.add(table.shape)
     writes_any = config.peft_type != "LORA" or config.init_lora_weights not in (True, False, "gaussian", "eva")
-    for weight in model.parameters():
-        if isinstance(weight, Widened) and (writes_any or weight.shape in written):
+    parametrized = tuple(getattr(config, "target_parameters", None) or ())  # stacks of experts
+    for name, weight in model.named_parameters():
+        if isinstance(weight, Widened) and (writes_any or weight.shape in written or name.endswith(parametrized)):
             torch.utils.swap_tensors(weight, torch.nn.Parameter(weight.value().clone()))
     if is_resized:
         model.resize_token_embeddings(vocab_size, mean_resizing=False)

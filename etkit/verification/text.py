@@ -14,8 +14,9 @@ from etkit.runtime.model import Model
 from etkit.spec.fidelity import Distance
 from etkit.text import blocks, open_text
 from etkit.verification.cases import Case
-from etkit.verification.compare import reference_logits, run_bundle
-from etkit.verification.metrics import Errors
+from etkit.verification.compare import original_of, run_bundle
+from etkit.verification.metrics import Errors, Tolerance
+from etkit.verification.ties import settled_alike
 
 WINDOW = 256
 _BLOCK_CHARACTERS = 1 << 14
@@ -70,11 +71,8 @@ def score_text(model: Model, reference: Any, path: Path, max_tokens: int) -> Tex
         for start, tokens in windows(path, model.tokenizer, min(WINDOW, limits.context - 2), max_tokens):
             inputs = {"input_ids": torch.tensor([start])}
             run = run_bundle(model, Case("text", inputs, len(tokens), tokens))
-            score.add(
-                torch.cat(run.logits),
-                reference_logits(reference, inputs, run.tokens, limits.recompute_after),
-                run.tokens,
-            )
+            logits, original = torch.cat(run.logits), original_of(run, reference, model.manifest)
+            score.add(logits, settled_alike(logits, original(), original, Tolerance.of(model.manifest)), run.tokens)
             advance(len(tokens))
     if not score.errors.kl:
         raise UsageError(f"{path} has too little text to score.", "Give a file with a sentence or more.")
