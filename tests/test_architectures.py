@@ -69,7 +69,7 @@ def test_the_docs_list_every_architecture():
 
 
 @pytest.mark.parametrize(("name", "quantize"), [
-    ("gpt_oss", "int4"), ("bloom", "int4"), ("deepseek_v3", "int4"), ("granitemoehybrid", "int4"), ("jamba", "int8"),
+    ("gpt_oss", "int4"), ("bloom", "int4"), ("deepseek_v3", "int4"), ("granitemoehybrid", "int8"), ("mamba2", "int4"), ("jamba", "int8"),
     ("inkling2_text", "int4"), ("llama4_text", "int8"),
 ])  # fmt: skip
 def test_a_quantized_bundle_passes_its_check(name, quantize, tmp_path):

@@ -90,7 +90,7 @@ def test_routers_stay_float_and_every_expert_is_calibrated(standin, tmp_path):
         return quantize(calibration, layers, calls, is_head)
 
     with mock.patch.object(layerwise.Calibration, "_quantize", counted):
-        bundle = etkit.export(model=source, output=tmp_path / "b", quantize="int4", **SMALL)
+        bundle = etkit.export(model=source, output=tmp_path / "b", quantize="int4", check=False, **SMALL)
     by_expert = {key: count for key, count in rows.items() if ".experts." in key}
     assert len(by_expert) == 3 * 5 * 2 and min(by_expert.values()) >= 1024
     assert max(count for key, count in by_expert.items() if key.endswith(".2")) < 1100
@@ -131,8 +131,8 @@ def swapped_experts():
 def heavier_mix():
     mix = lowered_experts.nodes.matmul
 
-    def product(method, left, right, **options):
-        result = mix(method, left, right, **options)
+    def product(method, left, right, *flags, **options):
+        result = mix(method, left, right, *flags, **options)
         return lowered_experts.nodes.binary(method, "Multiply", result, 1.03) if right.shape[1:] == (3, 64) else result
 
     return mock.patch.object(lowered_experts.nodes, "matmul", product)

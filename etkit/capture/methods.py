@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from etkit.capture import handwritten, rope, substitutes
+from etkit.capture import experts, handwritten, rope, substitutes
 from etkit.capture.families.base import Encoder, Family, Function, Multimodal
 from etkit.capture.step import Step
 from etkit.errors import UnsupportedError, UsageError
@@ -23,6 +23,7 @@ from etkit.spec.speech import Speech
 from etkit.spec.tasks import Limits
 
 _NEVER_SAMPLED = -1e4  # finite in float16
+_CHUNK_OF_A_MIXTURE = 512
 _BESIDE_A_UNIT = 64  # positions that a context has to have beside one tile's or chunk's
 IDS, POSITIONS = TensorType((1, LENGTH), torch.int64), TensorType((LENGTH,), torch.int64)
 
@@ -57,7 +58,7 @@ def trace_methods(family: Family, tokens: int) -> Methods:
     media = [encoder.medium for encoder in encoders]
     for medium in media:
         _require_room(context, medium)
-    length = min(context, max([family.recipe.chunk, *(medium.tokens_per_unit for medium in media)]))
+    length = min(context, max([_chunk(family), *(medium.tokens_per_unit for medium in media)]))
     decoder = trace_decoder(family, context, length, tokens)
     methods = Methods({}, {}, {}, _limits(family, decoder, context, length), media)
     if isinstance(family, Multimodal):
@@ -156,6 +157,18 @@ def _context(family: Family) -> int:
             f"Pass --context {indexed} or less.",
         )
     return context
+
+
+def _chunk(family: Family) -> int:
+    """Each expert gets only some of a call's tokens, and its weights are read all the same.
+
+    So a mixture takes longer calls, unless it has recurrent layers, whose cost grows faster than a call.
+    """
+    model, recipe = family.model, family.recipe
+    has_experts = any(map(experts.is_stack, model.modules()))
+    if has_experts and "chunk" not in recipe.model_fields_set and not substitutes.masks_its_states(model):
+        return _CHUNK_OF_A_MIXTURE
+    return recipe.chunk
 
 
 def _require_room(context: int, medium: Medium) -> None:

@@ -27,6 +27,8 @@ def linear(lowering: Lowering, node: Node, x: Node, weight: Node, bias: Node | N
         return nodes.linear(method, value, plan.matrix(node), _bias([node]))
     readers = [user for user in lowering.users[x] if user.op == node.op and user.when == node.when]
     layers = [layer for layer in readers if _has_fixed_weights(layer) and plan.scheme(layer) != FLOAT]
+    if node.when and (parts := _parts_read(lowering, node)):
+        return _part_by_part(lowering, node, parts)
     if node.when:  # the others may come much later, and their results would have to wait
         layers = [node]
     is_of_one_head = len(x.shape) == 4 and x.shape[2] == 1  # too small for a delegate of its own
@@ -57,6 +59,27 @@ def _fused(lowering: Lowering, x: Node, layers: list[Node]) -> None:
         for layer in fused:
             lowering.values[layer] = nodes.narrow(method, product, len(layer.shape) - 1, start, layer.shape[-1])
             start += layer.shape[-1]
+
+
+def _parts_read(lowering: Lowering, node: Node) -> list[Node]:
+    """The slices into which a layer's result is cut, if nothing else reads it: an expert's gate and its other half."""
+    parts, end = lowering.users[node], 0
+    for part in parts:
+        if part.op != torch.ops.aten.slice.Tensor or part.args[1:] != (1, end, end + part.shape[-1], 1):
+            return []
+        end += part.shape[-1]
+    return parts if end == node.shape[-1] and len(node.shape) == 2 else []
+
+
+def _part_by_part(lowering: Lowering, node: Node, parts: list[Node]) -> Value:
+    """A product for each part, as slices would be copies. Only a probe needs the whole."""
+    method, matrix, bias = lowering.method, lowering.quantization.matrix(node), _bias([node])
+    assert isinstance(matrix, Quantized)
+    rows = nodes.quantize_rows(method, lowering.value(node.args[0]))
+    for part in parts:
+        own = slice(*part.args[2:4])
+        lowering.values[part] = nodes.linear(method, rows, matrix.rows(own), None if bias is None else bias[own])
+    return nodes.concatenate(method, [*map(lowering.value, parts)], 1)
 
 
 def _in_parts(method: Method, x: Value, matrix: torch.Tensor, bias: torch.Tensor | None) -> Value:
