@@ -95,8 +95,8 @@ def tried(name: str, folder: Path, **fields: Any) -> Outcome:
     calls = [*torch.arange(_PROMPT).split(_CHUNK), *torch.arange(_PROMPT, _PROMPT + _STEPS).split(1)]
     for _ in range(2):  # the second time, every state holds what the first left in it
         found = torch.cat([forward(ids[:, positions], positions)[0, :, : expected.shape[1]] for positions in calls])
-    error = _error(found, expected[[int(positions[-1]) for positions in calls]])
-    return Outcome(name, "right" if error <= TOLERANCE else "wrong", f"{error:.0e}")
+    largest = _error(found, expected[[int(positions[-1]) for positions in calls]])
+    return Outcome(name, "right" if largest <= TOLERANCE else "wrong", f"{largest:.0e}")
 
 
 def _error(found: torch.Tensor, expected: torch.Tensor) -> float:

@@ -1,4 +1,4 @@
-"""Time a mixture of experts in int8 beside a dense model and llama.cpp, in turns. Routing follows the text, so it is real.
+"""Time a mixture of experts in int8 beside a dense model and llama.cpp, in turns. Routing needs a real text.
 
 OMP_NUM_THREADS=1 python scripts/mixture.py FOLDER --text WIKITEXT2_VALID --llama-cpp LLAMA_CPP_CHECKOUT
 """

@@ -91,7 +91,7 @@ _PARTICULAR: dict[str, Fields] = {
 
 def shrunk(model_type: str, **overrides: Any) -> Any:
     default = transformers.AutoConfig.for_model(model_type)
-    declared = {field.name: field.default for field in dataclasses.fields(default)}
+    declared: Fields = {field.name: field.default for field in dataclasses.fields(default)}
     values = {name: vars(default).get(name) for name in declared}
     fields: Fields = {name: token for name, token in _TOKENS.items() if values.get(name) is not None}
     for name in declared.keys() & _SIZES.keys():

@@ -15,7 +15,8 @@ from etkit.capture import handwritten, recurrences
 from etkit.capture.step import Step
 from etkit.pte.summary import summarize
 
-PLAIN = "apertus cohere cohere2 ernie4_5 exaone4 falcon glm4 gpt_neox helium nemotron olmo3 phi seed_oss stablelm starcoder2"
+PLAIN = """apertus cohere cohere2 ernie4_5 exaone4 falcon glm4 gpt_neox helium nemotron olmo3 phi seed_oss stablelm
+    starcoder2"""
 EXPERTS = "mixtral qwen3_moe qwen2_moe phimoe longcat_flash ergo dbrx jetmoe"
 ATTENTION = "gpt_oss bloom mpt opt gpt_neo xglm llama4_text deepseek_v2 deepseek_v3 deepseek_v32 inkling2_text"
 STATES = "mamba mamba2 granitemoehybrid falcon_h1 jamba nemotron_h zamba qwen3_next kimi_linear"
@@ -53,6 +54,7 @@ def test_what_a_default_config_leaves_off(name, fields, tmp_path):
     ("name", "fields", "cause"),
     [
         ("doge", {}, r"self_attn \(DogeAttention\): it builds or changes its attention mask"),
+        ("blt", {}, "its patcher groups bytes"),
         ("rwkv", {}, "RwkvForCausalLM: it keeps nothing in the cache"),
         ("zaya", {}, "ZayaCCAProjection.: it keeps a recurrent state by a rule"),
         ("dory", {"recurrent_kv_cache_mode": "last_loop"}, "earlier loops"),
@@ -69,8 +71,8 @@ def test_the_docs_list_every_architecture():
 
 
 @pytest.mark.parametrize(("name", "quantize"), [
-    ("gpt_oss", "int4"), ("bloom", "int4"), ("deepseek_v3", "int4"), ("granitemoehybrid", "int8"), ("mamba2", "int4"), ("jamba", "int8"),
-    ("inkling2_text", "int4"), ("llama4_text", "int8"),
+    ("gpt_oss", "int4"), ("bloom", "int4"), ("deepseek_v3", "int4"), ("granitemoehybrid", "int8"),
+    ("mamba2", "int4"), ("jamba", "int8"), ("inkling2_text", "int4"), ("llama4_text", "int8"),
 ])  # fmt: skip
 def test_a_quantized_bundle_passes_its_check(name, quantize, tmp_path):
     fidelity = etkit.load(exported(name, tmp_path, quantize=quantize)[0]).manifest.fidelity

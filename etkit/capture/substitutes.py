@@ -37,7 +37,7 @@ def masks_its_states(model: torch.nn.Module) -> bool:
 
 
 def indexed_keys(model: torch.nn.Module) -> int | None:
-    """How many keys the model's sparse attention picks. Up to that context it picks them all, and is plain attention."""
+    """How many keys the model's sparse attention picks. Up to that context it picks all, and is plain attention."""
     return min(_indexers(model).values(), default=None)
 
 

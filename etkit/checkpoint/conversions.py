@@ -1,4 +1,4 @@
-"""Tensors that transformers puts together from a file's, such as a layer's stack of experts: made when they are read."""
+"""Tensors that transformers puts together from a file's, such as a stack of experts: made when they are read."""
 
 import copy
 import functools

@@ -171,7 +171,7 @@ def _log_sigmoid(x: Tensor) -> Tensor:
 
 
 @rewrites(aten.logsumexp.default)
-def _log_sum_exp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
+def _log_sum_exp(x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
     largest = x.amax(dim, keepdim=True)
     result = (x - largest).exp().sum(dim, keepdim=True).log() + largest
     return result if keepdim else result.squeeze(dim)

@@ -76,7 +76,7 @@ def take(rows: Tensor, choices: Tensor, expert: int) -> Tensor:
 
 
 def mix(choices: Tensor, weights: Tensor, results: Sequence[Tensor | None]) -> Tensor:
-    """For each token, the weighted sum of its experts' results. Each lies in a branch, and is None if that didn't run."""
+    """For each token, the weighted sum of its experts' results. One whose branch didn't run is None."""
     computed = {expert: rows for expert, rows in enumerate(results) if rows is not None}
     first = next(iter(computed.values()))
     total = first.new_zeros(choices.shape[0], first.shape[1])
