@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 
 from etkit import progress
+from etkit.bundle import assistant
 from etkit.bundle.embedding import text_pieces, text_tokenizer
 from etkit.bundle.pieces import NO_PIECES, prompt_pieces
 from etkit.bundle.stops import Stops, stops
@@ -15,6 +16,7 @@ from etkit.capture.methods import Methods, trace_methods
 from etkit.capture.speech import trace_recognizer
 from etkit.checkpoint.diagnosis import checkpoint_blamed_first, refuse_unusable_prompts
 from etkit.checkpoint.model import Checkpoint
+from etkit.inputs.dialect import Dialect
 from etkit.inputs.prompts import Prompter
 from etkit.inputs.texts import TextReader
 from etkit.quantize.examples.base import Examples
@@ -77,7 +79,9 @@ class _Generation(Job):
         return stops(self.checkpoint.model.generation_config, self._prompter)
 
     def for_apps(self, folder: Path) -> tuple[Tokenizer, PromptPieces]:
-        pieces, examples = prompt_pieces(self._prompter)
+        prompter, (tokens, texts) = self._prompter, self.stops()
+        dialect = Dialect(prompter, self.checkpoint.model.config.model_type, [*tokens.values(), *texts])
+        pieces, examples = prompt_pieces(prompter, lambda plain: assistant.add_pieces(plain, prompter, dialect))
         if "first" not in pieces["turns"]:
             progress.notice(NO_PIECES)
         return device_tokenizer(folder, self.checkpoint.tokenizer, examples), pieces

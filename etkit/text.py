@@ -1,11 +1,14 @@
 """Open users' text files."""
 
 import contextlib
+import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from etkit.errors import UsageError
+
+_LONGEST_JSON = 1_000_000
 
 
 @contextlib.contextmanager
@@ -26,6 +29,19 @@ def read_text(path: str | Path, limit: int = -1) -> str:
     """A file's text, or its first `limit` characters."""
     with open_text(path) as file:
         return file.read(limit)
+
+
+def read_json(path: str | Path) -> Any:
+    text = read_text(path, _LONGEST_JSON + 1)
+    if len(text) > _LONGEST_JSON:
+        raise UsageError(f"{path} has over {_LONGEST_JSON:,} characters.", "Shorten it.")
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not JSON: {error}.", "Mend it.") from error
+    if not isinstance(value, dict | list):
+        raise UsageError(f"{path} holds neither a JSON object nor a list.", "Check the path.")
+    return value
 
 
 def read_lines(path: str | Path) -> list[str]:

@@ -1,20 +1,21 @@
 """Chat with any .pte bundle on executorch.runtime alone: embed, prefill, then decode greedily."""
 
-from collections.abc import Callable
-
 import torch
-from conversation import Bundle, Generate, main
+from chat import Runner
+from conversation import main
 from media import Segment, load_method
-from pieces import undecoded
-from pytorch_tokenizers import pytorch_tokenizers_cpp as tokenizers
+from pieces import encoder, load_tokenizer, undecoded
+from prompts import Bundle
 
 
-def start(bundle: Bundle) -> tuple[Generate, Callable[[list[str]], str]]:
+def start(bundle: Bundle) -> Runner:
     facts = bundle.facts
     path, join = undecoded(bundle.folder / bundle.tokenizer["file"])
-    tokenizer = tokenizers.Tekken() if path.endswith("tekken.json") else tokenizers.HFTokenizer()
-    tokenizer.load(path)
-    position = 0
+    tokenizer, position = load_tokenizer(path), 0
+
+    def reset() -> None:
+        nonlocal position
+        position = 0
 
     def call(name: str, *inputs: torch.Tensor) -> torch.Tensor:
         return load_method(bundle.folder / facts["methods"][name], name).execute(inputs)[0]
@@ -41,7 +42,7 @@ def start(bundle: Bundle) -> tuple[Generate, Callable[[list[str]], str]]:
             reply.append(decode(torch.tensor([reply[-1:]])))
         return [facts["stop_tokens"].get(str(token)) or tokenizer.decode(token) for token in reply]
 
-    return generate, join
+    return Runner(generate, join, encoder(path), reset)
 
 
 if __name__ == "__main__":

@@ -4,17 +4,33 @@ Android and iOS take the bundle's tokenizer file as it is.
 """
 
 import atexit
+import functools
 import json
 import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+
+from pytorch_tokenizers import pytorch_tokenizers_cpp as tokenizers
 
 # Byte-level BPE writes each byte as a printable character.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + n): byte for n, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
 }
+
+
+@functools.cache
+def load_tokenizer(path: str) -> Any:
+    tokenizer = tokenizers.Tekken() if path.endswith("tekken.json") else tokenizers.HFTokenizer()
+    tokenizer.load(path)
+    return tokenizer
+
+
+def encoder(path: str) -> Callable[[str], list[int]]:
+    """The stock runners don't say how many positions a text would take."""
+    return lambda text: load_tokenizer(path).encode(text, 0, 0)
 
 
 def undecoded(file: Path) -> tuple[str, Callable[[list[str]], str]]:

@@ -1,13 +1,14 @@
 """Chat about pictures or audio through ExecuTorch's MultimodalRunner, as Android and iOS apps do."""
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
-from conversation import Bundle, Generate, main
+from chat import Runner
+from conversation import main
 from executorch.extension.llm import runner as stock
 from media import Segment
-from pieces import undecoded
+from pieces import encoder, undecoded
+from prompts import Bundle
 
 
 def as_input(segment: Segment) -> Any:
@@ -16,7 +17,7 @@ def as_input(segment: Segment) -> Any:
     return stock.make_image_input(segment) if segment.dim() == 4 else stock.make_audio_input(segment)
 
 
-def start(bundle: Bundle) -> tuple[Generate, Callable[[list[str]], str]]:
+def start(bundle: Bundle) -> Runner:
     if len(set(bundle.facts["methods"].values())) > 1:
         sys.exit("The stock runner wants the encoders in model.pte, and this bundle is split.\nUse bare_loop.py.")
     tokenizer, join = undecoded(bundle.folder / bundle.tokenizer["file"])
@@ -28,7 +29,7 @@ def start(bundle: Bundle) -> tuple[Generate, Callable[[list[str]], str]]:
         runner.generate([as_input(segment) for segment in segments], config, tokens.append)
         return tokens
 
-    return generate, join
+    return Runner(generate, join, encoder(tokenizer), runner.reset)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ Each is shrunk, given random weights, saved by transformers and exported in floa
 """
 
 import argparse
+import html
 import multiprocessing
 import os
 import sys
@@ -138,6 +139,10 @@ def in_own_process(name: str) -> Outcome:
     return outcome
 
 
+def _plain(cause: str) -> str:
+    return html.escape(cause, quote=False).replace("`", "'")
+
+
 def table(outcomes: list[Outcome]) -> str:
     right = [outcome for outcome in outcomes if outcome.status == "right"]
     others = [outcome for outcome in outcomes if outcome.status != "right"]
@@ -146,7 +151,7 @@ def table(outcomes: list[Outcome]) -> str:
         f"logit error is {max(float(outcome.detail) for outcome in right):.0e}.\n",
         ", ".join(f"`{outcome.name}`" for outcome in right),
         "\n| The others | Result | Cause |\n|---|---|---|",
-        *(f"| `{outcome.name}` | {outcome.status} | {outcome.detail} |" for outcome in others),
+        *(f"| `{outcome.name}` | {outcome.status} | {_plain(outcome.detail)} |" for outcome in others),
     ]
     return "\n".join(lines) + "\n"
 

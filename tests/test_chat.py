@@ -1,5 +1,11 @@
 """Several turns: the cache is reused where it can be, and the logits never show it."""
 
+import json
+import os
+import sys
+import time
+
+import pexpect
 import pytest
 import torch
 from conftest import WITH_PICTURES
@@ -83,3 +89,34 @@ def test_the_command_survives_bad_turns(bundle, tmp_path):
     expected = [chat.send("What?", [tmp_path / "a b.png"], max_new_tokens=5), chat.send("More", max_new_tokens=5)]
     assert (outcome.status, outcome.out) == (0, "".join(reply.text + "\n" for reply in expected))
     assert "absent.png" in outcome.err and "context is 256" in outcome.err
+
+
+def test_the_commands_of_a_chat(bundle):
+    lines = ["One", "/system Be brief.", "Two", "/hlep", "/help", "/reset", "/usr/bin is a folder"]
+    outcome = cli("chat", bundle("llama3"), "--max-new-tokens", 3, "--json", stdin="\n".join(lines))
+    replies, model = [*map(json.loads, outcome.out.splitlines())], etkit.load(bundle("llama3"))
+    system, first = (
+        Message("system", "Be brief."),
+        [Message("user", "One"), Message("assistant", replies[0]["text"].lstrip(" "))],
+    )
+    prompts = [first[:1], [system, *first, Message("user", "Two")], [system, Message("user", lines[-1])]]
+    expected = [model.reply(model.prompter.chat(messages), max_new_tokens=3) for messages in prompts]
+    assert [reply["token_ids"] for reply in replies] == [reply.token_ids for reply in expected]
+    assert "Did you mean '/help'" in outcome.err and "/system TEXT" in outcome.err
+
+
+def test_pasting_editing_and_history_in_a_terminal(bundle):
+    command = ["-m", "etkit", "chat", str(bundle("llama3")), "--max-new-tokens", "3", "--json"]
+    terminal = pexpect.spawn(sys.executable, command, encoding="utf-8", env=os.environ | {"TERM": "xterm"}, timeout=90)
+    chat, block = etkit.load(bundle("llama3")).chat(), "  def f():\n\n/quit\n    pass"
+    typed = [(f"\x1b[200~{block}\x1b[201~", block), ("ac\x1b[Db", "abc"), ("\x1b[Ad", "abcd")]
+    for keys, message in typed:
+        terminal.expect_exact("\x1b[?2004h")  # it is ready for a paste
+        terminal.expect_exact(">")
+        time.sleep(0.3)  # its history loads in the background
+        terminal.send(keys + "\r")
+        terminal.expect(r'"prompt_tokens": (\d+)')
+        assert int(terminal.match[1]) == chat.send(message, max_new_tokens=3).prompt_tokens
+    terminal.expect_exact("\x1b[?2004h")
+    terminal.sendeof()
+    terminal.expect(pexpect.EOF)

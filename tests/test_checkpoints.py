@@ -45,7 +45,7 @@ def test_weights_under_their_published_names_are_streamed(name, standin, origina
     """`save_pretrained` writes the names that the hub's checkpoints have, and not today's modules'."""
     folder = shutil.copytree(standin(name), tmp_path / "m")
     original(name).save_pretrained(folder)
-    with mock.patch("etkit.checkpoint.model._converted", side_effect=AssertionError("loaded whole")):
+    with mock.patch("etkit.checkpoint.conversions.Conversion.outlines", side_effect=AssertionError("converted")):
         model = etkit.load(etkit.export(model=folder, output=tmp_path / "b", quantize="none"))
     assert_same_generation(model, original(name), PROMPT)
 
@@ -63,7 +63,7 @@ def test_the_text_model_of_a_checkpoint_with_towers(name, model_type, towers, or
     whole.get_decoder().load_state_dict(original(name).model.state_dict())
     whole.lm_head.load_state_dict(original(name).lm_head.state_dict())
     whole.save_pretrained(tmp_path / "m"), make_tokenizer().save_pretrained(tmp_path / "m")
-    with mock.patch("etkit.checkpoint.model._converted", side_effect=AssertionError("loaded whole")):
+    with mock.patch("etkit.checkpoint.conversions.Conversion.outlines", side_effect=AssertionError("converted")):
         assert_same_generation(exported(tmp_path / "m", tmp_path, encoders="none"), whole, PROMPT)
 
 

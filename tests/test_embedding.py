@@ -166,9 +166,11 @@ def in_the_trace(layer):
 
 def in_the_lowering():
     weights = attention._weights
-    return mock.patch.object(
-        attention, "_weights", lambda method, *args: nodes.binary(method, "Multiply", weights(method, *args), 1.03)
-    )
+
+    def heavier(method, *args, **options):
+        return nodes.binary(method, "Multiply", weights(method, *args, **options), 1.03)
+
+    return mock.patch.object(attention, "_weights", heavier)
 
 
 FAULTS = {

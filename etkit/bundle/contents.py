@@ -1,6 +1,7 @@
 """Put together what a bundle says about itself."""
 
 import importlib.metadata
+import shutil
 from pathlib import Path
 
 from pydantic import JsonValue
@@ -25,6 +26,9 @@ def begin(
     """Save the processor and the configs, and return the manifest as far as it is known before the programs."""
     recipe, config, base = family.recipe, checkpoint.model.config, checkpoint.base
     stop_tokens, stop_texts = stops
+    card = checkpoint.licence.card
+    for name, file in checkpoint.licence.files.items():
+        shutil.copyfile(file, folder / name)
     files = backend.file_names(methods)
     resolved: dict[str, JsonValue] = {
         "model": checkpoint.name,  # no path of this machine is recorded
@@ -39,7 +43,9 @@ def begin(
             model=checkpoint.name,
             revision=checkpoint.revision,
             model_type=config.model_type,
-            licence=checkpoint.licence,
+            licence=card.get("license"),
+            licence_name=card.get("license_name"),
+            licence_link=card.get("license_link"),
             base=base.name if base else None,
             base_revision=base.revision if base else None,
         ),

@@ -1,7 +1,7 @@
 """The transformers model that gets traced: its own layers, with lazy weights and its adapter merged."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from etkit.checkpoint.parts import KnownLoading, Loading, Parts, already_quantiz
 from etkit.checkpoint.pooling import Head
 from etkit.checkpoint.processors import given_processor, read_processor
 from etkit.checkpoint.sentences import Sentences
-from etkit.checkpoint.source import Source
+from etkit.checkpoint.source import Licence, Source
 from etkit.checkpoint.weights import attach, file_readers, readers_of
 from etkit.errors import EtkitError, UnsupportedError, UsageError, first_line
 from etkit.progress import notice
@@ -27,7 +27,7 @@ class Checkpoint:
     processor: Any  # a text model's is its tokenizer
     name: str
     revision: str | None = None
-    licence: str | None = None
+    licence: Licence = field(default_factory=Licence)
     base: Source | None = None  # an adapter's
     sentences: Sentences | None = None  # an embedder's
 
@@ -52,7 +52,7 @@ def open_checkpoint(parts: Parts, processor: Any, dtype: torch.dtype) -> Checkpo
     named, sentences = parts.named, parts.sentences
     if sentences:
         model.sentence_head = Head(sentences, dtype)
-    licence = (sentences.root if sentences else named).licence() or parts.whole.licence()
+    licence = (sentences.root if sentences else named).licence().on_top_of(parts.whole.licence())
     checkpoint = Checkpoint(_ready(model, dtype), processor, named.name, named.revision, licence, parts.base, sentences)
     if model.get_input_embeddings().num_embeddings > rows >= len(checkpoint.tokenizer) and not named.has_tokenizer():
         notice(
@@ -86,7 +86,9 @@ def from_loaded(model: Any, known: KnownLoading, processor: Any, dtype: torch.dt
     for inner, _ in list(lazy.named_modules()):
         if inner.endswith("_fake_quantizer"):  # of quantization-aware training: etkit does the rounding
             lazy.set_submodule(inner, torch.nn.Identity())
-    return Checkpoint(_ready(lazy, dtype), given_processor(processor, loading), name)
+    folder = Path(model.name_or_path)
+    licence = Source(folder, name).licence() if model.name_or_path and folder.is_dir() else Licence()
+    return Checkpoint(_ready(lazy, dtype), given_processor(processor, loading), name, licence=licence)
 
 
 def without_path(name: str) -> str:

@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +24,10 @@ from yaml import YAMLError
 
 from etkit.errors import SAVE_AGAIN, EtkitError, UsageError, first_line
 from etkit.progress import stage
+from etkit.spec.files import LICENCE_FILES
 from etkit.templating import megabytes
 
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "README.md"]
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "README.md", *LICENCE_FILES]
 # Of each list, the first pattern that has files. Mistral's `consolidated.safetensors` is in none: it is a copy.
 WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]
 ADAPTER_FILES = ["adapter_model.safetensors", "adapter_model.bin"]
@@ -40,18 +41,39 @@ _CACHE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
 _LFS_POINTER = b"version https://git-lfs"
 
 
+@dataclass
+class Licence:
+    card: dict[str, str] = field(default_factory=dict)  # a model card's `license`, `license_name` and `license_link`
+    files: dict[str, Path] = field(default_factory=dict)  # by their names in a bundle
+
+    def on_top_of(self, base: "Licence") -> "Licence":
+        """An adapter's own, with its base's files too."""
+        others = {name: file for name, file in base.files.items() if self.files.get(name) != file}
+        apart = {f"{name}.base" if name in self.files else name: file for name, file in others.items()}
+        return Licence(self.card or base.card, self.files | apart)
+
+
 @dataclass(frozen=True)
 class Source:
     folder: Path
     name: str  # the hub's name, or a folder's own: never a path
     revision: str | None = None  # the commit, for a checkpoint of the hub
 
-    def licence(self) -> str | None:
-        """What the model card says, if there is one that can be read."""
+    def licence(self) -> Licence:
+        files = {file.name: file for pattern in LICENCE_FILES for file in self.files([pattern]) if self._owns(file)}
         try:
-            return ModelCard.load(self.folder / "README.md").data.get("license")
+            card = ModelCard.load(self.folder / "README.md").data.to_dict()
         except (OSError, ValueError, YAMLError):
-            return None
+            return Licence({}, files)
+        keys = ("license", "license_name", "license_link")
+        stated = {key: card[key][0] if isinstance(card[key], list) else card[key] for key in keys if card.get(key)}
+        return Licence({key: str(value) for key, value in stated.items()}, files)
+
+    def _owns(self, file: Path) -> bool:
+        """A bundle gets published, so no link is followed out of the checkpoint, or out of its part of a cache."""
+        folder = self.folder.resolve()
+        home = folder.parent.parent if folder.parent.name == "snapshots" else folder
+        return file.is_file() and (self.revision is not None or file.resolve().is_relative_to(home))
 
     def files(self, patterns: Iterable[str]) -> list[Path]:
         """The files of the first pattern that has any."""

@@ -1,6 +1,7 @@
 """The commands that check, time and describe a bundle."""
 
 import dataclasses
+import json
 import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -32,8 +33,11 @@ def verify(
     audio: Clips = None,
     video: Videos = None,
     detail: Detail = "high",
+    cases: Annotated[
+        Path | None, Option(help="Your own conversations, one JSON object a line, as for --calibration.")
+    ] = None,
     steps: Annotated[
-        int | None, Option(min=1, help="Tokens to generate for each prompt. [default: 48; 64 for yours]")
+        int | None, Option(min=1, help="Tokens to generate for each prompt. [default: 48; 64 for yours; 256 for cases]")
     ] = None,
     text: Annotated[
         Path | None,
@@ -53,7 +57,7 @@ def verify(
         verdict = verifying.verify(
             bundle, model, base=base, prompts=prompt or [], images=image or [], audio=audio or [], videos=video or [],
             detail=detail, steps=steps, text=text, max_tokens=max_tokens, report=report, stock=not no_stock,
-            trust_remote_code=trust_remote_code,
+            cases=cases, trust_remote_code=trust_remote_code,
         )  # fmt: skip
     figures: Any = verdict.to_dict()
     if as_json:
@@ -76,6 +80,11 @@ def _say_verdict(verdict: "VerdictFigures") -> None:
     header = ("case", "positions", "logit error", "KL", "top-1", "first different token")
     say_table([header, *map(_case_row, verdict["cases"])])
     say(f"In all: {describe_fidelity(verdict)}")
+    for name, replies in verdict["replies"].items():
+        is_same = replies["bundle"] is None
+        say(f"{name}: {'the same reply' if is_same else 'the replies differ'}")
+        rows = {"both": replies["same"], "bundle": replies["bundle"], "original": replies["original"]}
+        say_table([(side, json.dumps(said, ensure_ascii=False)) for side, said in rows.items() if said], "  ")
     if text := verdict["text"]:
         say(
             f"Text, {text['positions']:,} tokens: perplexity {text['perplexity']:.2f} "

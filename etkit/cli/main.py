@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from etkit.cli import embed, examine, export, run, transcribe
+from etkit.cli import chat, embed, examine, export, run, transcribe
 from etkit.errors import EtkitError, first_line
 from etkit.quiet import DEBUG_VARIABLE, is_debugging, quiet
 
@@ -17,7 +17,7 @@ for command in (
     export.export,
     export.recipes,
     run.generate,
-    run.chat,
+    chat.chat,
     transcribe.transcribe,
     embed.embed,
     examine.verify,

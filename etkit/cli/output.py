@@ -34,8 +34,8 @@ def say_json(value: Any) -> None:
     say(json_text(value))
 
 
-def json_text(value: Any) -> str:
-    return json.dumps(_finite(value), indent=2)
+def json_text(value: Any, indent: int | None = 2) -> str:
+    return json.dumps(_finite(value), indent=indent)
 
 
 def _finite(value: Any) -> Any:

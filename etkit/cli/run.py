@@ -1,15 +1,17 @@
 """The commands that run a language model, and what they share with those of other bundles."""
 
 import dataclasses
-import sys
+import functools
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Context, Option
 from typer.core import TyperCommand
 
-from etkit.cli.output import note, say, say_json, write
-from etkit.errors import UsageError
+from etkit.cli.output import note, say_json, write
+from etkit.cli.replies import Streams, describe_call, end_reply
+from etkit.errors import EtkitError, UsageError
+from etkit.text import read_json
 
 if TYPE_CHECKING:
     from etkit.runtime.replies import Reply
@@ -21,7 +23,9 @@ Clips = Annotated[list[Path] | None, Option("--audio", help="A recording. Repeat
 Videos = Annotated[list[Path] | None, Option("--video", help="A video, without its sound. Repeat it for more.")]
 Detail = Annotated[Literal["high", "low"], Option(help="With low, a picture is one small tile, for a quick answer.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
-MaxNewTokens = Annotated[int, Option(min=1, help="The longest reply.")]
+MaxNewTokens = Annotated[
+    int | None, Option(min=1, help="The longest reply. [default: 256; 512 in chat; 2,048 with thinking or a schema]")
+]
 System = Annotated[str | None, Option(help="A system message.")]
 Temperature = Annotated[float | None, Option(min=0, help="Sample at this temperature.")]
 TopK = Annotated[int | None, Option(min=1, help="Sample from this many tokens.")]
@@ -29,15 +33,11 @@ TopP = Annotated[float | None, Option(min=0, max=1, help="Sample from this share
 RepetitionPenalty = Annotated[float | None, Option(help="Above 1, tokens that have occurred become less likely.")]
 Seed = Annotated[int | None, Option(help="Make sampling repeatable.")]
 
-_CHAT_HELP = (
-    "Type a message. /image FILE, /audio FILE, /video FILE and /text WORDS go before the next one, in their order.\n"
-    "/detail low or high holds for later pictures, /reset starts again, and /quit or Ctrl-D ends."
-)
-_CUT_SHORT = {
-    "length": "The reply reached --max-new-tokens.",
-    "context": "The reply was cut short: the context is full.",
-    "interrupted": "Stopped.",
-}
+Tools = Annotated[Path | None, Option(help="A JSON file with a list of tools' schemas. etkit runs none of them.")]
+Thinking = Annotated[
+    bool | None, Option("--thinking/--no-thinking", help="Thinking goes to stderr. [default: as the model's template]")
+]
+Schema = Annotated[Path | None, Option(help="A file with a JSON schema, which the reply then fits.")]
 
 
 class InOrder(TyperCommand):
@@ -60,7 +60,13 @@ def generate(
     video: Videos = None,
     detail: Detail = "high",
     system: System = None,
-    max_new_tokens: MaxNewTokens = 256,
+    tools: Tools = None,
+    result: Annotated[
+        list[str] | None, Option(help="A tool's result, for the model's next call. Repeat it for more.")
+    ] = None,
+    thinking: Thinking = None,
+    schema: Schema = None,
+    max_new_tokens: MaxNewTokens = None,
     raw: Annotated[bool, Option("--raw", help="Leave out the chat template.")] = False,
     temperature: Temperature = None,
     top_k: TopK = None,
@@ -74,22 +80,35 @@ def generate(
         raise UsageError("--prompt and --prompt-file are both given.", "Give one of them.")
     if not (prompt_file or image or audio or video or "".join(prompt or []).strip()):
         raise UsageError("The prompt is empty.", "Pass --prompt TEXT or --prompt-file FILE.")
-    if raw and system:
-        raise UsageError("--system needs the chat template, which --raw leaves out.", "Give one of them.")
+    templated = {"system": system or None, "tools": tools, "thinking": thinking, "schema": schema}
+    for name in (name for name, value in templated.items() if raw and value is not None):
+        raise UsageError(f"--{name} needs the chat template, which --raw leaves out.", "Give one of them.")
+    if result and not tools:
+        raise UsageError("--result answers a call, and there are no tools.", "Pass --tools FILE.")
     checked_manifest(bundle, "generate")
+    tool_list, options = read_tools(tools), {"schema": read_json(schema)} if schema else {}
     model = load_bundle(bundle)
-    from etkit.inputs.messages import Message
-
     prompter = model.prompter
     texts = [prompter.read_text(prompt_file)] if prompt_file else prompt or []
     given = {"image": image or [], "audio": audio or [], "video": video or [], "prompt": texts}
-    turn = prompter.message(_in_order(given, context.meta["order"]), detail)
+    sources = _in_order(given, context.meta["order"])
+    options |= sampling(seed, temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=repetition_penalty)
+    options["max_new_tokens"] = max_new_tokens
     if raw:
-        inputs = prompter.raw("".join(texts), turn.media, detail)
-    else:
-        inputs = prompter.chat([Message("system", system), turn] if system else [turn])
-    options = _sampling(seed, temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=repetition_penalty)
-    finish_reply(model.reply(inputs, None if as_json else write, max_new_tokens=max_new_tokens, **options), as_json)
+        inputs = prompter.raw("".join(texts), prompter.message(sources, detail).media, detail)
+        finish_reply(model.reply(inputs, None if as_json else write, **options), as_json)
+        return
+    conversation, results = model.chat(system, tool_list, thinking), result or []
+    send = functools.partial(conversation.send, [{"type": kind, kind: value} for kind, value in sources], detail=detail)
+    while results:
+        calls = send(**options | {"schema": None}).tool_calls
+        if not 0 < len(calls) <= len(results):
+            cause = f"The model made {len(calls)} calls, and {len(results)} results are left."
+            raise EtkitError(cause, "Leave out --result to see its reply.")
+        for call in calls:
+            note(describe_call(call))
+        send, results = functools.partial(conversation.send_tool_results, results[: len(calls)]), results[len(calls) :]
+    finish_reply(send(**options, **Streams().callbacks(as_json)), as_json)
 
 
 def _in_order(given: dict[str, list[Any]], order: list[str]) -> list[tuple[str, Any]]:
@@ -98,61 +117,6 @@ def _in_order(given: dict[str, list[Any]], order: list[str]) -> list[tuple[str, 
         order = [*(name for name in order if name != "prompt"), "prompt"]
     values = {name: iter(own) for name, own in given.items()}
     return [("text" if name == "prompt" else name, next(values[name])) for name in order if name in values]
-
-
-def chat(
-    bundle: Bundle,
-    system: System = None,
-    detail: Detail = "high",
-    max_new_tokens: MaxNewTokens = 512,
-    temperature: Temperature = None,
-    top_k: TopK = None,
-    top_p: TopP = None,
-    repetition_penalty: RepetitionPenalty = None,
-    seed: Seed = None,
-) -> None:
-    """Talk with a bundle. Ctrl-C stops a reply and keeps the conversation."""
-    checked_manifest(bundle, "chat")
-    model = load_bundle(bundle)
-    conversation = model.chat(system)
-    options = _sampling(seed, temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=repetition_penalty)
-    options["max_new_tokens"] = max_new_tokens
-    waiting: list[Any] = []  # the parts that go before the next message
-    note(_CHAT_HELP)
-    while (line := _next_line()) not in (None, "/quit"):
-        command, _, rest = (line or "").partition(" ")
-        try:
-            if command in ("/image", "/audio", "/video"):
-                if not rest:
-                    raise UsageError(f"{command} has no file.", f"Type {command} FILE.")
-                kind = command.removeprefix("/")
-                [attachment] = model.prompter.reader.read([(kind, rest.strip().strip("\"'"))], detail)
-                waiting.append({"type": kind, kind: attachment})
-            elif command == "/detail" and rest in ("high", "low"):
-                detail = "low" if rest == "low" else "high"
-            elif command == "/text":
-                waiting.append(rest)
-            elif line == "/reset":
-                conversation, waiting = model.chat(system), []
-            elif line:
-                parts, waiting = [*waiting, line], []
-                _end_reply(conversation.send(parts, on_text=write, detail=detail, **options))
-        except UsageError as error:
-            note(f"Error: {error}")
-        except KeyboardInterrupt:
-            note(_CUT_SHORT["interrupted"])
-
-
-def _next_line() -> str | None:
-    try:
-        if sys.stdin.isatty():
-            write("> ", sys.stderr)
-        return input().removeprefix("\N{BYTE ORDER MARK}").strip()
-    except EOFError:
-        return None
-    except KeyboardInterrupt:
-        note("\n/quit or Ctrl-D ends the chat.")
-        return ""
 
 
 def checked_manifest(bundle: Path, verb: str) -> "Manifest":
@@ -167,13 +131,24 @@ def checked_manifest(bundle: Path, verb: str) -> "Manifest":
     return manifest
 
 
+def read_tools(file: Path | None) -> list[Any] | None:
+    """A list; or one tool, or a request's object with `tools` in it."""
+    if file is None:
+        return None
+    tools = read_json(file)
+    tools = tools.get("tools", [tools]) if isinstance(tools, dict) else tools
+    if not (tools and isinstance(tools, list)):
+        raise UsageError(f"{file} has no tools.", "Write a JSON list of their schemas.")
+    return tools
+
+
 def load_bundle(bundle: Path) -> Any:
     from etkit.runtime.loading import load
 
     return load(bundle)
 
 
-def _sampling(seed: int | None, **given: float | None) -> dict[str, Any]:
+def sampling(seed: int | None, **given: float | None) -> dict[str, Any]:
     import torch
 
     if seed is None:
@@ -183,20 +158,10 @@ def _sampling(seed: int | None, **given: float | None) -> dict[str, Any]:
     return given
 
 
-def _end_reply(reply: "Reply") -> None:
-    say()
-    note_if_cut_short(reply)
-
-
-def note_if_cut_short(reply: "Reply") -> None:
-    if reply.finish_reason in _CUT_SHORT:
-        note(_CUT_SHORT[reply.finish_reason])
-
-
 def finish_reply(reply: "Reply", as_json: bool) -> None:
     if as_json:
         say_json(dataclasses.asdict(reply))
     else:
-        _end_reply(reply)
+        end_reply(reply)
     if reply.finish_reason == "interrupted":
         raise KeyboardInterrupt

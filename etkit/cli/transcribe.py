@@ -9,7 +9,8 @@ from typer import Argument, Option
 
 from etkit.cli.files import Force, new_file
 from etkit.cli.output import json_text, note, write
-from etkit.cli.run import AsJson, Bundle, checked_manifest, finish_reply, load_bundle, note_if_cut_short
+from etkit.cli.replies import note_if_cut_short
+from etkit.cli.run import AsJson, Bundle, checked_manifest, finish_reply, load_bundle
 from etkit.errors import UsageError
 
 if TYPE_CHECKING:

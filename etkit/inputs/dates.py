@@ -23,6 +23,9 @@ def stopped_clock(day: datetime.datetime) -> str:
     return _CLOCK % " | ".join(["form", *(f"replace('{field}', '{day.strftime(field)}')" for field in _FIELDS)])
 
 
+SAMPLE_CLOCK = stopped_clock(SAMPLE_DAYS[0])
+
+
 def filled(text: str, day: datetime.datetime) -> str:
     return _MARKER.sub(lambda marker: day.strftime(marker[1]), text)
 

@@ -18,6 +18,7 @@ from etkit.spec.media import Medium
 from etkit.text import read_text
 
 CHARACTERS_PER_POSITION = 100  # no prompt that fits the context is longer than this many characters for each position
+_SWITCHES = ("enable_thinking", "thinking")  # the variables by which templates switch thinking
 
 
 class Prompter:
@@ -25,7 +26,9 @@ class Prompter:
         self.media, self._context = media, context
         self.adapter = adapters.find(processor)(processor)
         self.tokenizer, self.has_template = self.adapter.tokenizer, self.adapter.has_template
-        self.tells_date = any("strftime_now" in str(part.chat_template) for part in (processor, self.tokenizer))
+        self.template_source = "".join(str(part.chat_template or "") for part in (processor, self.tokenizer))
+        self.tells_date = "strftime_now" in self.template_source
+        self.thinking_switch = next((name for name in _SWITCHES if name in self.template_source), None)
         self.reader = Reader(self.adapter, media, context)
 
     def read(self, images: Any = (), audio: Any = (), videos: Any = ()) -> list[Any]:
@@ -52,7 +55,10 @@ class Prompter:
             raise UsageError(f"{path} is empty.", "Write the prompt into it.")
         return text.strip("\n")
 
-    def chat(self, messages: Sequence[Message], *, reply: bool = True, tools: Any = None, clock: str = "") -> Inputs:
+    def chat(
+        self, messages: Sequence[Message], *, reply: bool = True, tools: Any = None, thinking: bool | None = None,
+        clock: str = "",
+    ) -> Inputs:  # fmt: skip
         """A conversation through the chat template, up to the reply's start if `reply`.
 
         `clock` is from `etkit.inputs.dates`.
@@ -60,9 +66,10 @@ class Prompter:
         if not self.has_template:  # a base model continues the text
             return self._untemplated("".join(map(self.adapter.with_placeholders, messages)), messages)
         template = clock + self.adapter.template(tools) if clock and self.tells_date else None
+        variables = {self.thinking_switch: thinking} if self.thinking_switch and thinking is not None else {}
         with self._checked("".join(part for message in messages for part in message.parts if isinstance(part, str))):
             messages, keywords = self._for_processor(messages)
-            return self.adapter.chat(messages, adapters.ChatOptions(reply, tools, template, keywords))
+            return self.adapter.chat(messages, adapters.ChatOptions(reply, tools, template, variables, keywords))
 
     def raw(self, text: str, media: Sequence[Attachment] = (), detail: Detail = "high") -> Inputs:
         """Text as it is, with the model's own placeholder where each of `media` goes."""
@@ -73,6 +80,11 @@ class Prompter:
         require_type("language", language, str | None, "a code such as 'en'")
         [clip] = self.read(audio=[source])
         return self.adapter.transcription(clip, language) or self.chat([_request_in_words(clip, language)])
+
+    def spelt(self, inputs: Inputs, start: int = 0) -> str:
+        """A prompt's text, from its token number `start`."""
+        ids = inputs["input_ids"][0, start:].tolist()
+        return self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def prompt(self, inputs: Mapping[str, Any]) -> Prompt:
         """A processor's output, checked, and with its media matched to their placeholders."""

@@ -2,12 +2,10 @@
 
 import datetime
 import itertools
-import json
 import math
 import tomllib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,8 +14,9 @@ from etkit.errors import UsageError
 from etkit.graph.evaluate import as_function
 from etkit.graph.ir import Graph
 from etkit.inputs import dates, synthetic
-from etkit.inputs.messages import Inputs, Message, Source, content_sources
+from etkit.inputs.messages import Inputs, Message, Source
 from etkit.inputs.prompts import Prompter
+from etkit.inputs.records import FORM, record_inputs, records_in
 from etkit.inputs.stitching import Stitcher
 from etkit.spec.media import Medium
 from etkit.text import blocks, open_text
@@ -40,8 +39,6 @@ _MEDIA_ANSWERS = [
     "I can make out only a few short words, and I can't be sure of them.",
     "No, there doesn't seem to be anyone. It is mostly texture and noise.",
 ]
-
-Sample = TypeVar("Sample")
 
 
 def read_samples(file: str | None, prompter: Prompter, length: int, budget: int) -> list[Inputs]:
@@ -123,8 +120,7 @@ def _built_in_media(prompter: Prompter, medium: Medium) -> Iterator[Inputs]:
 
 def _from_file(path: Path, prompter: Prompter) -> Iterator[Inputs]:
     if path.suffix.lower() in _JSON_LINES:
-        form = 'Write one JSON object a line: {"text": ...}, or {"messages": [{"role": ..., "content": ...}]}.'
-        yield from records_in(path, lambda record, folder: _conversation(record, folder, prompter), form)
+        yield from records_in(path, lambda record, folder: record_inputs(record, folder, prompter, _CLOCK), FORM)
         return
     with open_text(path) as file:
         yield from (prompter.raw(block.strip()) for block in blocks(file, _BLOCK_CHARACTERS) if block.strip())
@@ -138,29 +134,3 @@ def texts_in(name: str) -> Iterator[str]:
         return
     with open_text(path) as file:
         yield from filter(None, map(str.strip, file))
-
-
-def records_in(path: Path, read: Callable[[Any, Path], Sample], form: str) -> Iterator[Sample]:
-    """What `read` makes of each line's JSON and the file's folder. `form` says how to write a line."""
-    with open_text(path) as file:
-        for number, line in enumerate(file, 1):
-            try:
-                if line.strip():
-                    yield read(json.loads(line), path.parent)
-            except UsageError as error:
-                raise UsageError(f"{path}, line {number}: {error}") from error
-            except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
-                raise UsageError(f"{path}, line {number}, is not a sample.", form) from error
-
-
-def _conversation(record: Any, folder: Path, prompter: Prompter) -> Inputs:
-    if "messages" not in record:
-        return prompter.raw(record["text"])
-    messages = [_message(turn, folder, prompter) for turn in record["messages"]]
-    return prompter.chat(messages, reply=messages[-1].role != "assistant", tools=record.get("tools"), clock=_CLOCK)
-
-
-def _message(turn: Any, folder: Path, prompter: Prompter) -> Message:
-    message = prompter.message(content_sources(turn.get("content") or "", folder), role=turn["role"])
-    message.extra = {key: value for key, value in turn.items() if key not in ("role", "content")}
-    return message

@@ -11,12 +11,17 @@ from torch import Tensor
 from transformers import EosTokenCriteria, GenerationConfig, GenerationMixin, MaxLengthCriteria, PreTrainedConfig
 
 from etkit.errors import UsageError, first_line, require_type
+from etkit.inputs.messages import Inputs
 from etkit.inputs.prompts import Prompter
+from etkit.inputs.stitching import Prompt
 from etkit.runtime.decoder import Decoder
 from etkit.runtime.options import UNSUPPORTED, chosen_options
 from etkit.spec.manifest import Manifest
 
 FinishReason = Literal["stop", "length", "context", "interrupted"]
+
+# When the context is full after so many new tokens: a shorter prompt to go on from, if there is one.
+Shorter = Callable[[int], Inputs | None]
 
 _LENGTHS = ("max_length", "min_length")
 
@@ -33,6 +38,11 @@ class Generation:
     finish_reason: FinishReason = "interrupted"
     first_token_seconds: float = 0.0
     decode_seconds: float = 0.0
+    dropped: int = 0  # positions by which the prompt became shorter on the way
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.prompt_ids.shape[1] - self.dropped
 
     def output(self, kind: Callable[..., Any]) -> Any:
         """What `generate()` returns: the sequence, or if asked for, an output of this kind."""
@@ -76,10 +86,13 @@ def _refuse_unsupported(config: GenerationConfig, chosen: dict[str, Any]) -> Non
 class Generator(GenerationMixin):
     """Borrows transformers' reading of options, its logits processors and its stopping criteria."""
 
-    def __init__(self, decoder: Decoder, manifest: Manifest, defaults: GenerationConfig, prompter: Prompter) -> None:
+    def __init__(
+        self, decoder: Decoder, manifest: Manifest, defaults: GenerationConfig, prompter: Prompter,
+        shorter: Shorter | None = None,
+    ) -> None:  # fmt: skip
         self.config = PreTrainedConfig(vocab_size=manifest.vocab_size)
         self.generation_config = defaults
-        self._decoder, self._manifest, self._prompter = decoder, manifest, prompter
+        self._decoder, self._manifest, self._prompter, self._shorter = decoder, manifest, prompter, shorter
 
     def prepare(
         self,
@@ -151,7 +164,7 @@ class Generator(GenerationMixin):
     ) -> FinishReason:
         config, context, started = result.config, self._manifest.limits.context, time.perf_counter()
         length = result.prompt_ids.shape[1]
-        sequence = torch.nn.functional.pad(result.prompt_ids, (0, context + 1 - length))
+        sequence = torch.nn.functional.pad(result.prompt_ids, (0, context + 1))  # no reply outgrows the context
         stop_ids = [] if ending.stop_ids is None else ending.stop_ids.flatten().tolist()
         tokens = sequence.numpy()[0]
         while True:
@@ -169,6 +182,18 @@ class Generator(GenerationMixin):
                 return "stop"
             if length >= ending.max_length:
                 return "length"
-            if length > context:
+            if length - result.dropped <= context:
+                logits = self._decoder.step(token)
+            elif (prompt := self._shortened(result)) is None:
                 return "context"
-            logits = self._decoder.step(token)
+            else:
+                logits = self._decoder.prefill(prompt, reuse=True)
+
+    def _shortened(self, result: Generation) -> Prompt | None:
+        """A shorter prompt and the reply so far, if those fit."""
+        inputs = self._shorter and self._shorter(len(result.token_ids))
+        if inputs is None:
+            return None
+        prompt = self._prompter.prompt(inputs).followed_by(result.token_ids)
+        result.dropped = result.prompt_ids.shape[1] - inputs["input_ids"].shape[1]
+        return prompt if len(prompt.input_ids) <= self._manifest.limits.context else None

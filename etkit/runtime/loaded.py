@@ -28,7 +28,7 @@ class Loaded:
             self.processor = _load_processor(folder, self.manifest.processor_class)
         is_tokenizer = "ProcessorMixin" not in _bases(type(self.processor))
         self.tokenizer = self.processor if is_tokenizer else self.processor.tokenizer
-        self._lock, self._is_running = threading.RLock(), False
+        self.lock, self._is_running = threading.RLock(), False
 
     if not TYPE_CHECKING:
 
@@ -45,7 +45,7 @@ class Loaded:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Another thread waits here. A call from within this one, such as from `on_text`, never could go on."""
-        with self._lock:
+        with self.lock:
             if self._is_running:
                 raise UsageError(
                     "This model is in the middle of a reply, and has only one cache.",

@@ -1,5 +1,6 @@
-"""A language model's bundle, and conversations with it."""
+"""A language model's bundle."""
 
+import functools
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -11,11 +12,13 @@ from transformers import GenerationConfig
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from etkit.errors import UsageError, require_type
-from etkit.inputs.messages import Detail, Inputs, Message, as_list, content_sources, media_sources, refuse_options_in
+from etkit.inputs.dialect import Dialect
+from etkit.inputs.messages import Inputs, as_list
 from etkit.inputs.prompts import Prompter
 from etkit.quiet import quiet
+from etkit.runtime.chat import Chat
 from etkit.runtime.decoder import Decoder
-from etkit.runtime.generation import Generator, run_with_streamer
+from etkit.runtime.generation import Generator, Shorter, run_with_streamer
 from etkit.runtime.loaded import Loaded
 from etkit.runtime.options import for_reply
 from etkit.runtime.replies import OnText, Reply, Timings
@@ -33,6 +36,8 @@ class Model(Loaded):
         with quiet():
             self.generation_config = GenerationConfig.from_pretrained(folder)
         self.prompter = Prompter(self.processor, self.manifest.media, self.manifest.limits.context)
+        turn_ends = [*self.manifest.stop_tokens.values(), *self.manifest.stop_texts]
+        self.dialect = Dialect(self.prompter, self.manifest.source.model_type, turn_ends)
 
     def generate(
         self,
@@ -55,22 +60,25 @@ class Model(Loaded):
         return result.output(GenerateDecoderOnlyOutput)
 
     def reply(
-        self, inputs: Inputs, on_text: OnText = None, *, reuse: bool = False, longest: int = 256, **options: Any
-    ) -> Reply:
+        self, inputs: Inputs, on_text: OnText = None, *, reuse: bool = False, longest: int = 256,
+        shorter: Shorter | None = None, stop_texts: Sequence[str] | None = None, **options: Any,
+    ) -> Reply:  # fmt: skip
         """Generate text: greedily, and up to `longest` tokens, unless `options` say otherwise.
 
-        Ctrl-C ends the reply, and returns what there is.
+        Ctrl-C ends the reply, and returns what there is. `stop_texts` take the place of the bundle's.
         """
         require_type("on_text", on_text, Callable | None, "a function that takes each piece of text")
         defaults, options = for_reply(self.generation_config, list(self.manifest.stop_tokens), longest, options)
-        stops = self.manifest.stop_texts
+        stops = self.manifest.stop_texts if stop_texts is None else stop_texts
+        if stop_texts is not None:
+            defaults.stop_strings = None
         shown = UpToAStop(stops, on_text or (lambda piece: None))
         stream = TextStream(self.tokenizer, self._hidden_tokens(), shown.add)
         if stops:
             options["stopping_criteria"] = [*as_list(options.get("stopping_criteria")), lambda *_: shown.has_stopped]
         with self.running():
             with quiet():
-                result, run = self._generator(defaults).prepare(**inputs, **options)
+                result, run = self._generator(defaults, shorter).prepare(**inputs, **options)
             started = time.perf_counter()
             try:
                 run(stream.add if on_text or stops else lambda token: None, reuse)
@@ -84,7 +92,7 @@ class Model(Loaded):
             "decode_tokens_per_second": decoded / result.decode_seconds if decoded > 0 else 0.0,
             "total_seconds": time.perf_counter() - started,
         }
-        return Reply(text, result.token_ids, result.finish_reason, result.prompt_ids.shape[1], timings)
+        return Reply(text, result.token_ids, result.finish_reason, result.prompt_tokens, timings)
 
     def transcribe(
         self, audio: Any, language: str | None = None, on_text: OnText = None, task: str | None = None, **options: Any
@@ -97,13 +105,20 @@ class Model(Loaded):
                 f"This bundle is a language model, and has no task '{task}'.",
                 "Ask for that in words, with `etkit generate --audio` or `model.chat()`.",
             )
-        with self._lock:
+        with self.lock:
             inputs = self.prompter.transcription(audio, language)
             return self.reply(inputs, on_text, longest=self.manifest.limits.context, **options)
 
-    def chat(self, system: str | None = None) -> "Chat":
-        require_type("system", system, str | None, "the system message's text")
-        return Chat(self, system)
+    def chat(self, system: str | None = None, tools: Sequence[Any] | None = None, thinking: bool | None = None) -> Chat:
+        """`tools` are functions or JSON schemas. Without `thinking`, the model's template decides."""
+        return Chat(self, system, tools, thinking)
+
+    @functools.cached_property
+    def vocabulary(self) -> Any:
+        """For replies that follow a schema."""
+        from etkit.runtime.schemas import vocabulary_of
+
+        return vocabulary_of(self.prompter.adapter, self.manifest.vocab_size, list(self.manifest.stop_tokens))
 
     def _hidden_tokens(self) -> set[int | None]:
         """Those that end or pad a text; and a placeholder, which in a later prompt would ask for media."""
@@ -111,45 +126,5 @@ class Model(Loaded):
         framing = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
         return {*self.manifest.stop_tokens, *framing, *placeholders}
 
-    def _generator(self, defaults: GenerationConfig) -> Generator:
-        return Generator(self.decoder, self.manifest, defaults, self.prompter)
-
-
-class Chat:
-    """A conversation. Each turn is templated with its whole history, and only what the cache lacks is computed."""
-
-    def __init__(self, model: Model, system: str | None = None) -> None:
-        self._model = model
-        self.messages = [Message("system", system)] if system else []
-
-    def send(
-        self,
-        text: str | list[Any],
-        images: Sequence[Any] = (),
-        audio: Sequence[Any] = (),
-        on_text: OnText = None,
-        *,
-        videos: Sequence[Any] = (),
-        detail: Detail = "high",
-        **options: Any,
-    ) -> Reply:
-        """Add a turn and its reply. A turn that fails, or ends before any text, leaves the conversation as it was.
-
-        The media go before `text`. For another order, `text` can be a list of parts in transformers' form.
-        """
-        require_type("text", text, str | list, "the message's text, or a list of its parts")
-        sources = media_sources(images, audio, videos) + content_sources(text)
-        refuse_options_in(text)
-        if all(kind == "text" and not source.strip() for kind, source in sources):
-            raise UsageError("The prompt is empty.", "Give some text.")
-        prompter = self._model.prompter
-        with self._model._lock:
-            turn = prompter.message(sources, detail)
-            with quiet():
-                inputs = prompter.chat([*self.messages, turn])
-            reply = self._model.reply(inputs, on_text, reuse=True, **options)
-            if reply.text:
-                # A template writes the space before a reply by itself.
-                said = (prompter.has_template and reply.text.lstrip(" ")) or reply.text
-                self.messages += [turn, Message("assistant", said)]
-        return reply
+    def _generator(self, defaults: GenerationConfig, shorter: Shorter | None = None) -> Generator:
+        return Generator(self.decoder, self.manifest, defaults, self.prompter, shorter)

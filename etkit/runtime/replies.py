@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypedDict
 
+from etkit.inputs.dialect import ToolCall
 from etkit.runtime.generation import FinishReason
 
 OnText = Callable[[str], None] | None
@@ -22,6 +23,22 @@ class Reply:
     finish_reason: FinishReason
     prompt_tokens: int
     timings: Timings
+
+
+@dataclass
+class MalformedCall:
+    text: str  # as the model wrote it
+    problem: str
+
+
+@dataclass
+class ChatReply(Reply):
+    """Its `text` is without the thinking and the calls."""
+
+    thinking: str | None
+    tool_calls: list[ToolCall]
+    malformed_calls: list[MalformedCall]
+    trimmed_turns: int  # the oldest ones, dropped to make room for this reply
 
 
 @dataclass

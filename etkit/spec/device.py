@@ -1,6 +1,6 @@
 """What an app needs to know, with the stock runners."""
 
-from typing import NotRequired
+from typing import Literal, NotRequired
 
 from pydantic import BaseModel
 from typing_extensions import TypedDict
@@ -21,11 +21,51 @@ class DateForms(TypedDict):
     pattern: str  # as Kotlin's and Swift's formatters take it
 
 
+Turns = dict[str, dict[str, str]]  # for each form of turn, its fixed pieces in order
+
+
+class Markers(TypedDict):
+    open: str
+    close: str
+
+
+class Thinking(TypedDict):
+    markers: Markers | None
+    is_kept: bool  # in the prompts of later turns
+    # Where the template has a switch: the forms that each choice has in place of the usual ones.
+    on: NotRequired[Turns]
+    off: NotRequired[Turns]
+
+
+class Listing(TypedDict):
+    """How the tools' schemas are written into a prompt."""
+
+    notation: Literal["json", "python"]
+    indent: int | None
+    between: str | None  # None if they are written as one list
+    before_system: bool
+
+
+class Calls(TypedDict):
+    open: list[str]  # any of these; with none, a call is a whole reply that starts with {"name"
+    close: list[str]  # or the reply's end
+    is_json: bool  # an object with `name` and `arguments` or `parameters`, or a list of those
+    example: str | None
+
+
+class Tools(TypedDict):
+    listing: Listing
+    calls: Calls
+    escapes_results: bool  # each is written as the inside of a JSON string
+
+
 class PromptPieces(TypedDict):
-    turns: dict[str, dict[str, str]]  # for each form of turn, its fixed pieces in order
+    turns: Turns
     special_tokens: list[str]  # those among the pieces
     history_is_rewritten: bool
     dates: dict[str, DateForms]  # by the marker in the pieces that stands for the date
+    thinking: NotRequired[Thinking]
+    tools: NotRequired[Tools]
     # An embedder's, by form: the last tokens, which a cut has to keep; and the first, which are not pooled.
     closing_tokens: NotRequired[dict[str, int]]
     unpooled_tokens: NotRequired[dict[str, int]]

@@ -6,6 +6,9 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel
 
+# A checkpoint's terms, which go into its bundle.
+LICENCE_FILES = ["[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "*[_-]LICENSE*", "COPYING*", "NOTICE*", "Notice*", "USE_POLICY*"]
+
 
 def _inside(name: str) -> str:
     path = PurePosixPath(name)

@@ -1,5 +1,6 @@
 """etkit.json: all that a runner or an app has to know about a bundle."""
 
+import fnmatch
 import hashlib
 import json
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from etkit.errors import BundleError
 from etkit.spec.device import Device
 from etkit.spec.embedding import Embedding
 from etkit.spec.fidelity import Closeness, Fidelity
-from etkit.spec.files import Entry, FileName
+from etkit.spec.files import LICENCE_FILES, Entry, FileName
 from etkit.spec.media import Medium
 from etkit.spec.migration import FORMAT_VERSION, migrated
 from etkit.spec.recipe import BackendName, Recipe
@@ -28,6 +29,8 @@ class Source(BaseModel):
     revision: str | None  # None for a folder or a model in memory, whose `model` is only a name
     model_type: str
     licence: str | None
+    licence_name: str | None = None  # these two where the model card's licence is "other"
+    licence_link: str | None = None
     base: str | None = None  # for an adapter, the model that it was merged into
     base_revision: str | None = None
 
@@ -139,6 +142,7 @@ def open_bundle(folder: Path) -> Manifest:
     """The manifest of a bundle whose every file is as it was exported. The runtime aborts on a damaged one."""
     manifest = read_manifest(folder)
     for name, change in manifest.changed_files(folder).items():
-        if name != README:  # it is for people, who may edit or remove it
+        is_for_people = any(fnmatch.fnmatchcase(name, pattern) for pattern in (README, *LICENCE_FILES))
+        if not is_for_people or name in manifest.methods.values():
             raise BundleError(f"{folder / name} is {change}.", _AGAIN)
     return manifest

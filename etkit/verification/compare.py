@@ -122,12 +122,16 @@ def reference_logits(
     if recompute_after and start <= recompute_after < start + len(tokens) - 1:
         before = reference_logits(reference, inputs, tokens[: recompute_after - start + 1], None)
         return torch.cat([before, reference_logits(reference, inputs, tokens, None)[len(before) :]])
-    added = torch.tensor([tokens[:-1]], dtype=torch.int64)
+    with torch.inference_mode():
+        output = reference(**followed_by(inputs, tokens[:-1]), use_cache=False, logits_to_keep=len(tokens))
+    return output.logits[0, -len(tokens) :].float()
+
+
+def followed_by(inputs: Mapping[str, Any], tokens: list[int]) -> dict[str, Any]:
+    added = torch.tensor([tokens], dtype=torch.int64)
     tails = {"input_ids": added, "attention_mask": torch.ones_like(added)}
     tails |= dict.fromkeys(TOKEN_TYPES, torch.zeros_like(added))
-    longer = {name: torch.cat([value, tails[name]], 1) if name in tails else value for name, value in inputs.items()}
-    with torch.inference_mode():
-        return reference(**longer, use_cache=False, logits_to_keep=len(tokens)).logits[0, -len(tokens) :].float()
+    return {name: torch.cat([value, tails[name]], 1) if name in tails else value for name, value in inputs.items()}
 
 
 def original_of(run: Run, reference: Any, manifest: Manifest) -> Callable[[], Tensor]:

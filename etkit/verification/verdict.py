@@ -15,6 +15,7 @@ from etkit.spec.fidelity import Distance, Fidelity
 from etkit.spec.manifest import Manifest
 from etkit.verification.cases import Case
 from etkit.verification.compare import Part, Result, StepExchange, blame, compare, run_bundle
+from etkit.verification.conversations import Replies
 from etkit.verification.metrics import Errors, Tolerance
 from etkit.verification.stock import StockRun
 from etkit.verification.text import TextFigures, TextScore
@@ -32,6 +33,7 @@ class VerdictFigures(Fidelity):
     passed: bool
     failures: list[str]
     cases: list[CaseFigures]
+    replies: dict[str, Replies]  # by case, for one's own conversations
     text: TextFigures | None
     stock_runner: StockRun | None
 
@@ -42,6 +44,7 @@ class Verdict:
     results: list[Result]
     text: TextScore | None = None
     stock: StockRun | None = None
+    replies: dict[str, Replies] = field(default_factory=dict)
     errors: Errors = field(init=False)
 
     def __post_init__(self) -> None:
@@ -93,6 +96,7 @@ class Verdict:
             "failures": self.failures(),
             **self.summary(),
             "cases": [_figures(result) for result in self.results],
+            "replies": self.replies,
             "text": self.text.summary() if self.text else None,
             "stock_runner": self.stock,
         }

@@ -10,12 +10,15 @@ from etkit.capture.families import find, known_loading
 from etkit.checkpoint.parts import find_parts, is_loaded_embedder, unwrapped
 from etkit.errors import UsageError, require_type
 from etkit.inputs.messages import Detail, Message, as_list, media_sources
+from etkit.progress import stage
 from etkit.quiet import no_hub_bars, quiet
+from etkit.runtime.loaded import Loaded
 from etkit.runtime.model import Model
 from etkit.spec.manifest import Manifest, read_manifest
 from etkit.spec.tasks import EMBEDDING, Task, kind_of
 from etkit.text import open_text, read_text
 from etkit.verification.cases import Case, standard_cases
+from etkit.verification.conversations import own_cases, replies
 from etkit.verification.embedding import EmbeddingVerdict, Text, check_embedder
 from etkit.verification.embedding_reference import copy_of_embedder
 from etkit.verification.reference import load_reference, reference_of_loaded
@@ -25,7 +28,7 @@ from etkit.verification.stock import check_stock_runner
 from etkit.verification.text import score_text
 from etkit.verification.verdict import Verdict, check
 
-_STANDARD_STEPS, _OWN_STEPS, _SCORED_TOKENS = 48, 64, 4096
+_STANDARD_STEPS, _OWN_STEPS, _WHOLE_REPLY, _SCORED_TOKENS = 48, 64, 256, 4096
 
 
 def verify(
@@ -38,6 +41,7 @@ def verify(
     audio: Sequence[Any] = (),
     videos: Sequence[Any] = (),
     detail: Detail = "high",
+    cases: str | Path | None = None,
     steps: int | None = None,
     text: str | Path | None = None,
     max_tokens: int | None = None,
@@ -47,11 +51,12 @@ def verify(
 ) -> Verdict | EmbeddingVerdict:
     """Compare a bundle with its original: `model` (a name, a folder or a loaded model), or the one that it names.
 
-    Your `prompts`, each with all of `images`, `audio` and `videos`, take the place of the standard cases. `text` is
-    a file to score as well, up to `max_tokens`, and `report` an HTML file to write. `base` is an adapter's.
+    Your `prompts`, each with all of `images`, `audio` and `videos`, or your file of `cases` take the place of the
+    standard ones. `text` is a file to score as well, up to `max_tokens`, and `report` an HTML file to write. `base` is
+    an adapter's.
     """
     require_type("bundle", bundle, str | os.PathLike, "the path of a bundle's folder")
-    for name, path in {"base": base, "text": text, "report": report}.items():
+    for name, path in {"base": base, "cases": cases, "text": text, "report": report}.items():
         require_type(name, path, str | os.PathLike | None, "a path")
     for name, count in {"steps": steps, "max_tokens": max_tokens}.items():
         require_type(name, count, int | None, "a whole number")
@@ -64,18 +69,22 @@ def verify(
         raise UsageError("`max_tokens` has no effect: it limits the text to score.", "Pass --text, or leave it out.")
     folder = Path(bundle).expanduser()
     manifest = read_manifest(folder)
-    if text:
-        read_text(text, 1)
+    if cases and (prompts or images or audio or videos):
+        raise UsageError("`cases` is given together with prompts or media.", "Put those into the file of cases.")
+    for file in filter(None, (text, cases)):
+        read_text(file, 1)
     if report and Path(report).exists() and 'content="etkit"' not in Path(report).read_text(errors="replace")[:400]:
         raise UsageError(f"{report} exists, and is not a report that etkit wrote.", "Choose another name for --report.")
 
     unused: dict[str, Any] = {"images": images, "audio": audio, "steps": steps} if manifest.embedding else {}
     unused |= {"prompts": prompts, "images": images, "text": text} if manifest.speech else {}
-    unused |= {"videos": videos} if manifest.speech or manifest.embedding else {}
+    unused |= {"videos": videos, "cases": cases} if manifest.speech or manifest.embedding else {}
     for name in filter(unused.get, unused):
         raise UsageError(f"`{name}` has no effect: this bundle is {kind_of(manifest.task)}.", "Leave it out.")
 
     def make_cases(loaded: Model) -> list[Case]:
+        if cases:
+            return own_cases(Path(cases).expanduser(), loaded, steps or _WHOLE_REPLY)
         if not (prompts or images or audio or videos):
             return standard_cases(loaded.prompter, manifest, steps or _STANDARD_STEPS, short=False)
         media = loaded.prompter.reader.read(media_sources(images, audio, videos), detail)
@@ -97,6 +106,11 @@ def verify(
                 )
             else:
                 verdict = check(folder, reference, make_cases)
+            if cases:
+                tokenizer = Loaded(folder).tokenizer
+                with stage("Generating the original's replies"):
+                    for result in verdict.results:
+                        verdict.replies[result.name] = replies(result, reference, tokenizer, manifest)
             if text:
                 verdict.text = score_text(Model(folder), reference, Path(text), max_tokens or _SCORED_TOKENS)
             if stock and manifest.device:

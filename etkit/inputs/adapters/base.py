@@ -22,6 +22,7 @@ class ChatOptions:
     reply: bool  # go on to the start of a reply
     tools: Any
     template: str | None  # in place of the model's own
+    variables: Mapping[str, Any]  # of the template
     keywords: Mapping[str, Any]  # for the processor
 
 
@@ -88,7 +89,8 @@ class Adapter:
 
     def template_keywords(self, options: ChatOptions) -> dict[str, Any]:
         optional = {"tools": options.tools, "chat_template": options.template}
-        return {"add_generation_prompt": options.reply} | {name: value for name, value in optional.items() if value}
+        given = {name: value for name, value in optional.items() if value}
+        return {"add_generation_prompt": options.reply, **given, **options.variables}
 
     def content(self, message: Message) -> str | list[dict[str, Any]]:
         if not self.takes_media:
@@ -115,6 +117,10 @@ class Adapter:
 
     def transcription(self, clip: Attachment, language: str | None) -> Inputs | None:
         """The model's own form of the request for a transcript. Without one, it is asked in words."""
+        return None
+
+    def token_bytes(self) -> list[bytes] | None:
+        """Each token's, where the tokenizer has no tokenizer.json to say so. A control token's are empty."""
         return None
 
     # After the processor.

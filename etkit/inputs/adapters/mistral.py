@@ -1,9 +1,11 @@
 """Mistral's tokenizers build prompts in code, and take audio as an encoded file."""
 
 import base64
+import functools
 import io
 from collections.abc import Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 from etkit.errors import UsageError
 from etkit.inputs.adapters.base import Adapter, ChatOptions
@@ -22,6 +24,12 @@ class Mistral(Adapter):
     def _rate(self) -> int:
         return self.processor.feature_extractor.sampling_rate
 
+    def chat(self, messages: Sequence[Message], options: ChatOptions) -> Inputs:
+        """The processor drops the tools on their way to the tokenizer."""
+        with_tools = functools.partial(self.tokenizer.apply_chat_template, tools=options.tools or None)
+        with mock.patch.object(self.tokenizer, "apply_chat_template", with_tools):
+            return super().chat(messages, options)
+
     def template_keywords(self, options: ChatOptions) -> dict[str, Any]:
         return super().template_keywords(options) if options.reply else {"continue_final_message": True}
 
@@ -39,6 +47,12 @@ class Mistral(Adapter):
         if media:
             raise UsageError("This model takes audio through its chat template only.", "Leave out --raw.")
         return super().raw(text, media, keywords)
+
+    def token_bytes(self) -> list[bytes] | None:
+        tekken = self.tokenizer.tokenizer.instruct_tokenizer.tokenizer
+        if not hasattr(tekken, "id_to_byte_piece"):
+            return None
+        return [b"" if tekken.is_special(token) else tekken.id_to_byte_piece(token) for token in range(tekken.n_words)]
 
     def transcription(self, clip: Attachment, language: str | None) -> Inputs:
         code = language and language.strip().lower()

@@ -17,6 +17,7 @@ from etkit.graph import sweep
 from etkit.graph.ir import Graph
 from etkit.inputs import synthetic
 from etkit.inputs.languages import language_code
+from etkit.inputs.records import records_in
 from etkit.inputs.sounds import read_audio, window_features
 from etkit.quantize import samples
 from etkit.quantize.examples.base import Course, Examples
@@ -46,7 +47,7 @@ class Recordings(Examples):
 
     def courses(self, rewrite: Callable[[Graph], None]) -> Iterator[Course]:
         file, encoder = self._family.recipe.calibration, self._methods.encoders[ENCODER]
-        given = samples.records_in(Path(file).expanduser(), self._sample, _FORM) if file else self._built_in()
+        given = records_in(Path(file).expanduser(), self._sample, _FORM) if file else self._built_in()
         chosen = list(itertools.islice(given, _MOST_RECORDINGS))
         ids = [self._ids(text, language) for _, text, language in chosen]
         if file:
