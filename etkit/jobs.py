@@ -53,7 +53,8 @@ class Job(ABC):
 def traced(checkpoint: Checkpoint, recipe: Recipe, is_for_apps: bool) -> Job:
     kind = Embedder if checkpoint.sentences else families.chosen(checkpoint.model.config.to_dict(), recipe.encoders)
     if kind.task != GENERATION:
-        recipe.set_aside("encoders", f"this model is {kind_of(kind.task)}")
+        for key in ("encoders", "draft"):
+            recipe.set_aside(key, f"this model is {kind_of(kind.task)}")
     for key in FAMILY_KEYS - kind.recipe_keys:
         recipe.set_aside(key, "this model has no encoder whose input it could set")
     for key in LENGTH_KEYS - kind.length_keys:
@@ -70,7 +71,7 @@ class _Generation(Job):
         refuse_unusable_prompts(checkpoint, self._prompter)
 
     def _trace(self) -> Methods:
-        return trace_methods(self.family, len(self.checkpoint.tokenizer))
+        return trace_methods(self.family, len(self.checkpoint.tokenizer), self._is_for_apps)
 
     def examples(self) -> Examples:
         return Conversations(self.family, self.methods, self._prompter)

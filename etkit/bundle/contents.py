@@ -58,6 +58,7 @@ def begin(
         stop_tokens=stop_tokens,
         stop_texts=stop_texts,
         limits=methods.limits,
+        drafting=methods.drafting,
         media=[
             medium.model_copy(update={"preprocessor": files.preprocessors.get(medium.modality)})
             for medium in methods.media

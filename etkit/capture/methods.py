@@ -4,6 +4,7 @@ import contextlib
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,9 +14,11 @@ from etkit.capture import experts, handwritten, rope, substitutes
 from etkit.capture.families.base import Encoder, Family, Function, Multimodal
 from etkit.capture.step import Step
 from etkit.errors import UnsupportedError, UsageError
-from etkit.graph.dims import LENGTH, ROUTED, Dim
+from etkit.graph.build import fix_size
+from etkit.graph.dims import KEPT, LENGTH, ROUTED, Dim
 from etkit.graph.ir import Graph, Node, TensorType
-from etkit.graph.trace import trace
+from etkit.graph.trace import symbolic, trace
+from etkit.spec.drafting import Drafting
 from etkit.spec.embedding import Embedding
 from etkit.spec.manifest import decoder_method
 from etkit.spec.media import Medium, Modality
@@ -24,6 +27,7 @@ from etkit.spec.tasks import Limits
 
 _NEVER_SAMPLED = -1e4  # finite in float16
 _CHUNK_OF_A_MIXTURE = 512
+_MOST_GUESSES = 15
 _BESIDE_A_UNIT = 64  # positions that a context has to have beside one tile's or chunk's
 IDS, POSITIONS = TensorType((1, LENGTH), torch.int64), TensorType((LENGTH,), torch.int64)
 
@@ -37,6 +41,7 @@ class Methods:
     media: list[Medium] = field(default_factory=list)
     speech: Speech | None = None
     embedding: Embedding | None = None
+    drafting: Drafting = field(default_factory=Drafting)
 
     @property
     def main_name(self) -> str:
@@ -51,7 +56,7 @@ class Methods:
         return self.decoder | self.encoders
 
 
-def trace_methods(family: Family, tokens: int) -> Methods:
+def trace_methods(family: Family, tokens: int, can_draft: bool) -> Methods:
     """Every method of a language model. `tokens` is the size of the tokenizer."""
     context = _context(family)
     encoders = _chosen_encoders(family, context)
@@ -59,8 +64,13 @@ def trace_methods(family: Family, tokens: int) -> Methods:
     for medium in media:
         _require_room(context, medium)
     length = min(context, max([_chunk(family), *(medium.tokens_per_unit for medium in media)]))
-    decoder = trace_decoder(family, context, length, tokens)
-    methods = Methods({}, {}, {}, _limits(family, decoder, context, length), media)
+    guesses = min(_MOST_GUESSES, length - 1) if can_draft and family.recipe.draft else 0
+    decoder = trace_decoder(family, context, length, tokens, most_kept=1 + guesses)
+    drafting = Drafting(most_tokens=guesses)
+    if guesses and (obstacle := _against_drafting(family, decoder, context)):
+        fix_size(decoder, KEPT, 1)
+        drafting = Drafting(left_out=obstacle)
+    methods = Methods({}, {}, {}, _limits(family, decoder, context, length, drafting), media, drafting=drafting)
     if isinstance(family, Multimodal):
         embedding = Function(family.embed, IDS, {LENGTH: range(1, length + 1)})
         methods.decoder["token_embedding"] = _trace_function(family, embedding)
@@ -72,7 +82,27 @@ def trace_methods(family: Family, tokens: int) -> Methods:
     return methods
 
 
-def trace_decoder(family: Family, context: int, length: int, tokens: int = 0, all_positions: bool = False) -> Graph:
+def _against_drafting(family: Family, decoder: Graph, context: int) -> str | None:
+    if any(state.kind == "recurrent" for state in decoder.states):
+        return "the model has a state that can't be taken back after a wrong guess"
+    if rope.threshold(family.model, context):
+        return "the model's rotary embedding changes within this context"
+    return None
+
+
+class _LastPositions(int):
+    """As `logits_to_keep`, the size KEPT. transformers wants an int there, and slices from its negative."""
+
+    def __neg__(self) -> Any:
+        return -symbolic(KEPT)
+
+
+def trace_decoder(family: Family, context: int, length: int, tokens: int = 0, most_kept: int | None = 1) -> Graph:
+    """It gives the logits of the last position; of up to `most_kept`; or, for None, of all."""
+    sizes = dict.fromkeys([LENGTH, ROUTED], range(1, length + 1))
+    kept = 1 if most_kept else 0
+    if most_kept and most_kept > 1:
+        sizes[KEPT], kept = range(1, most_kept + 1), _LastPositions(1)
     model, threshold = family.model, rope.threshold(family.model, context)
     if not {"cache", "past_key_values"} & {*inspect.signature(model.forward).parameters}:
         raise _keeps_no_cache(model)
@@ -83,17 +113,17 @@ def trace_decoder(family: Family, context: int, length: int, tokens: int = 0, al
         positions = rope.checked_positions(cache_position, context, threshold)
         step = Step(positions, context, length, attends_by_itself=by_itself)
         with step.active(), rope.adapted(model, cache_position, threshold):
-            logits = family.decode(step, inputs, logits_to_keep=0 if all_positions else 1)
+            logits = family.decode(step, inputs, logits_to_keep=kept)
         if step.unattended:
             raise UnsupportedError("its attention does not go through transformers' AttentionInterface")
         masks.update(step.masks)
-        return covering(logits if all_positions else logits[:, -1:], tokens)
+        return covering(logits[:, -kept:], tokens)
 
     first = IDS
     if isinstance(family, Multimodal):
         first = TensorType((1, LENGTH, model.get_input_embeddings().embedding_dim + family.extra_channels), model.dtype)
     with traceable(family):
-        graph = trace(forward, [first, POSITIONS], dict.fromkeys([LENGTH, ROUTED], range(1, length + 1)), model)
+        graph = trace(forward, [first, POSITIONS], sizes, model)
     if by_itself:
         handwritten.recognise(graph, masks)
     if not graph.states:
@@ -180,10 +210,10 @@ def _require_room(context: int, medium: Medium) -> None:
         )
 
 
-def _limits(family: Family, decoder: Graph, context: int, length: int) -> Limits:
+def _limits(family: Family, decoder: Graph, context: int, length: int, drafting: Drafting) -> Limits:
     threshold = rope.threshold(family.model, context)
     rings = [state.shape[2] for state in decoder.states if state.kind == "ring"]
-    rewind = length if rings else None  # a ring has that many slots to spare
+    rewind = length - drafting.most_tokens if rings else None  # the slots that a ring has to spare
     return Limits(
         context=context,
         stock_context=threshold or context,

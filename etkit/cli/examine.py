@@ -135,6 +135,7 @@ def inspect(
 ) -> None:
     """Show a .pte's methods, bytes, operators and memory, and what would stop the stock runners."""
     from etkit.pte.summary import summarize
+    from etkit.spec.drafting import Drafting
     from etkit.spec.manifest import open_bundle
 
     path = path.expanduser()
@@ -155,6 +156,9 @@ def inspect(
         return
     for name, summary in summaries.items():
         _say_summary(name, summary)
+        if "get_max_seq_len" in summary.constants:
+            own = Drafting.model_validate({"most_tokens": summary.constants.get("get_max_draft_len", 0)})
+            say(f"  Drafting: {(manifest.drafting if manifest else own).described()}")
 
 
 def _say_summary(name: str, summary: "Summary") -> None:

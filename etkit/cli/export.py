@@ -33,6 +33,7 @@ def export(
         Literal["all", "vision", "audio", "none"] | None, Option(help="Which of the model's encoders. [default: all]")
     ] = None,
     split: Annotated[bool, Option("--split", help="Write each encoder to a .pte of its own.")] = False,
+    no_draft: Annotated[bool, Option("--no-draft", help="Don't guess repeated text inside the file.")] = False,
     calibration: Annotated[str | None, Option(help="For int4: your text or JSONL file, or 'none'.")] = None,
     dtype: Annotated[Literal["float32", "float16", "bfloat16"] | None, Option(help="For pt2.")] = None,
     stateless: Annotated[bool, Option("--stateless", help="For pt2: make the cache inputs and outputs.")] = False,
@@ -47,7 +48,7 @@ def export(
 
     options = {"quantize": quantize, "context": context, "backend": backend, "calibration": calibration, "dtype": dtype}
     options |= {"revision": revision, "base": base, "split": split or None, "stateless": stateless or None}
-    options |= {"encoders": encoders}
+    options |= {"encoders": encoders, "draft": False if no_draft else None}
     resolve(recipe, model=model, **options)  # a wrong call is answered before the slow imports
 
     from etkit import exporter
@@ -73,6 +74,8 @@ def export(
             f"{len(manifest.refitted)} layers got the nearest scheme that fits; etkit.json lists them. "
             f"{layer} is {reason}."
         )
+    if manifest.drafting.left_out:
+        say(f"Drafting is {manifest.drafting.described()}.")
     if manifest.device:
         say(f"Memory on a device: about {describe_memory(manifest.device.memory)}")
         if manifest.device.tokenizer.file is None:

@@ -161,5 +161,18 @@ def rewrite(graph: Graph, replacement: Callable[[Builder, Node], Node | None]) -
     graph.nodes = _still_needed(nodes, graph.outputs)
 
 
+def fix_size(graph: Graph, size: Size, value: int) -> None:
+    """Give a dynamic size one value, in place."""
+
+    def fixed(arg: Any) -> Any:
+        return dims.plain(arg.subs(size, value)) if dims.is_dynamic(arg) else arg
+
+    for node in graph.nodes:
+        node.args, node.kwargs, node.shape = mapped(fixed, (node.args, node.kwargs, node.shape))
+        if isinstance(node, Several):
+            node.results = tuple(TensorType(mapped(fixed, part.shape), part.dtype) for part in node.results)
+    del graph.sizes[size]
+
+
 def _still_needed(nodes: Sequence[Node], outputs: Sequence[Node]) -> list[Node]:
     return needed(nodes, [*outputs, *(node for node in nodes if node.op is ops.keep)])

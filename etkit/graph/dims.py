@@ -22,6 +22,7 @@ def size(name: str) -> Size:
 
 LENGTH = size("length")  # of a decoder's input, or of a clip
 ROUTED = size("routed")  # the rows that the running expert is given
+KEPT = size("kept")  # the last positions of a call whose logits it computes: 1, unless it drafts
 
 FUNCTIONS = {
     "Add": operator.add,

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from etkit.graph.dims import Shape, Size
+from etkit.graph.dims import KEPT, Shape, Size
 from etkit.graph.lazy import LazyWeight
 
 # The three kinds of leaf. A weight's argument is a LazyWeight, a constant's a tensor.
@@ -110,7 +110,8 @@ class Graph:
         return axes
 
     def sizes_of(self, inputs: Sequence[torch.Tensor]) -> dict[Size, int]:
-        return {size: inputs[number].shape[axis] for size, (number, axis) in self.size_axes().items()}
+        told = {size: inputs[number].shape[axis] for size, (number, axis) in self.size_axes().items()}
+        return {KEPT: 1} | told
 
     def head(self) -> Node:
         """The last linear layer, or else the first output."""

@@ -218,8 +218,12 @@ class Recorder(TorchDispatchMode):
     def _sliced(self, base: Tensor, axis: int = 0, start: Any = None, end: Any = None, step: int = 1) -> View:
         build, axis = self.builder, axis % base.dim()
         with self.sizes.decided_by("tracer"):  # where a slice is cut short is a branch like any other
-            start, end = _within(start, 0, base.shape[axis]), _within(end, base.shape[axis], base.shape[axis])
-            size = (end - start + step - 1) // step if end > start else 0
+            end = _within(end, base.shape[axis], base.shape[axis])
+            if self.lift(start) == -dims.KEPT:  # which no call has more of than positions
+                start, size = end + start, -start
+            else:
+                start = _within(start, 0, base.shape[axis])
+                size = (end - start + step - 1) // step if end > start else 0
         start, size = self.lift((start, size))
         where = (axis, start, start + (size - 1) * step + 1, step)
 

@@ -91,6 +91,9 @@ class Sizes(ShapeEnv):
     def _broken(self, conditions: set[Any], least: int) -> list[Any]:
         """Those that fail for some sizes of at least `least`."""
         renamed = [condition.xreplace(self._by_symbol) for condition in conditions]
+        # A shortcut for a call that keeps all its positions is tried like one for a single position.
+        shortcuts = {sympy.Ne(dims.KEPT, dims.LENGTH), sympy.Ne(dims.LENGTH, dims.KEPT)}
+        renamed = [sympy.Ne(dims.LENGTH, 1) if condition in shortcuts else condition for condition in renamed]
         return [condition for condition in renamed if not np.all(_holds(condition, self._grid(condition, least)))]
 
     def _grid(self, condition: Any, least: int) -> dict[Size, np.ndarray]:

@@ -93,6 +93,11 @@ def _is_close(found: Tensor, expected: Tensor) -> bool:
 # For the function that is being traced.
 
 
+def symbolic(size: Size) -> Any:
+    """One of the trace's sizes, as PyTorch computes with it."""
+    return _recorder.get().sizes.ints[size]
+
+
 def node_of(tensor: Tensor) -> Node:
     return _recorder.get().node(tensor)
 
@@ -144,7 +149,7 @@ def mixture(
     """
     recorder, results = _recorder.get(), []
     choices, weights = choices.long(), weights.to(rows.dtype)
-    shape = recorder.sizes.ints[ROUTED], rows.shape[1]
+    shape = symbolic(ROUTED), rows.shape[1]
     for number in range(count):
         is_chosen = emit(ops.is_chosen, choices, number, shape=(1,), dtype=torch.bool)
         with recorder.branch(Condition(node_of(is_chosen), True)):

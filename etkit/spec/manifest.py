@@ -11,6 +11,7 @@ from pydantic import BaseModel, JsonValue, PositiveInt, ValidationError
 
 from etkit.errors import BundleError
 from etkit.spec.device import Device
+from etkit.spec.drafting import Drafting
 from etkit.spec.embedding import Embedding
 from etkit.spec.fidelity import Closeness, Fidelity
 from etkit.spec.files import LICENCE_FILES, Entry, FileName
@@ -48,6 +49,7 @@ class Manifest(BaseModel):
     stop_tokens: dict[int, str]
     stop_texts: list[str] = []  # for a template that ends a turn in plain words
     limits: Limits
+    drafting: Drafting = Drafting()
     media: list[Medium] = []
     speech: Speech | None = None  # these two by the task
     embedding: Embedding | None = None

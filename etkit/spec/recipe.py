@@ -46,6 +46,7 @@ class Recipe(BaseModel):
     chunk: int = Field(default=128, ge=2, le=MAX_CONTEXT)
     encoders: Encoders = "all"
     split: bool = False
+    draft: bool = True
     dtype: Literal["float32", "float16", "bfloat16"] = "float32"
     stateless: bool = False
     # For encoders that take pictures of any shape: the most positions that one takes; or one height and width for all.
@@ -110,6 +111,7 @@ def resolve(name: str | Path | None, **options: Any) -> Recipe:
         if recipe.quantize != "none" and "quantize" in recipe.model_fields_set:
             recipe.without_effect("quantize", "`quantize`", "the pt2 backend doesn't quantize")
         recipe.quantize = "none"
+        recipe.set_aside("draft", "a pt2 program never drafts")
         recipe.set_aside("rules", "the pt2 backend doesn't quantize")
     else:
         for key in ("dtype", "stateless"):

@@ -1,4 +1,4 @@
-"""Attention. Many tokens take a key-value head at a time, so the scores stay small; one token takes all at once."""
+"""Attention. Many tokens take a key-value head at a time, so the scores stay small; a few take all at once."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from etkit.backends.xnnpack.cache import SWAP_HEADS
 from etkit.backends.xnnpack.lowering import Lowering
 from etkit.backends.xnnpack.method import Method, Value
 from etkit.graph import dims, ops
-from etkit.graph.dims import LENGTH, Dim, Shape
+from etkit.graph.dims import KEPT, LENGTH, Dim, Shape
 from etkit.graph.ir import Node
 from etkit.quantize.ranges import HalfAttention
 
@@ -63,14 +63,19 @@ def attend(
     if half:
         lowering.rounded[node] = (output,)
     if not dims.is_dynamic(length):
-        _one_token(method, operands, half, shares, output)
+        _few_tokens(method, operands, half, shares, output, 1)
         method.flush()
         return output
-    with method.only_if("gt", length, 1):
-        method.redirect(_many_tokens(method, operands, True), output)
+    kept = KEPT if KEPT in method.symbols else 1
+    if length != kept:
+        with method.only_if("gt", length, kept):
+            method.redirect(_many_tokens(method, operands, True), output)
     with method.only_if("eq", length, 1):
         method.resize(output)
-        _one_token(method, operands, half, shares, output)
+        _few_tokens(method, operands, half, shares, output, 1)
+    if kept != 1:  # a draft takes the same arithmetic as one token, so that its logits are the same
+        with method.only_if("gt", kept, 1):
+            _few_tokens(method, operands, half, shares, output, KEPT)
     return output
 
 
@@ -162,30 +167,39 @@ def _over_held(method: Method, given: _Operands, half: HalfAttention | None) -> 
     return nodes.reshape(method, result, (1, 1, heads, size))
 
 
-def _one_token(method: Method, given: _Operands, half: HalfAttention | None, shares: Value, output: Value) -> None:
-    """A group's heads are the rows of a product with each block. The softmax and the sum of blocks are in float32."""
+def _few_tokens(
+    method: Method, given: _Operands, half: HalfAttention | None, shares: Value, output: Value, count: Dim
+) -> None:
+    """A group's heads, for each token, are the rows of a product with each block. Softmax and sums are in float32."""
     (blocks, kv_heads, block, size), heads = given.keys.shape, given.queries.shape[2]
-    group, width = heads // kv_heads, heads * given.values.shape[3]
+    rows, slots, value_size = heads // kv_heads * count, blocks * block, given.values.shape[3]
     dtype, shrink, boost = (torch.float16, half.shrink, half.boost) if half else (torch.float32, 1, 1)
     assert given.mask is not None
-    queries, result = method.view(given.queries, (1, kv_heads, group, size)), method.view(output, (1, 1, width))
-    mask = method.view(given.mask, (1, 1, blocks * block))
-    bias, sinks = given.bias and method.view(given.bias, (kv_heads, group, blocks * block)), None
-    if given.sinks:  # they begin one more block, whose weights are then left out
-        hidden = method.constant(torch.tensor([0] + [-1e30] * (block - 1)))
-        sinks = nodes.binary(method, "Add", method.view(given.sinks, (kv_heads, group, 1)), hidden)
+    queries = method.view(given.queries, (count, heads, size))
+    result = method.view(output, (1, 1, heads * value_size)) if count == 1 else None
+    mask = method.view(given.mask, (1, count, slots))
+    bias = given.bias and method.view(given.bias, (heads, 1 if given.bias.shape[2] == 1 else count, slots))
+    sinks = given.sinks and method.view(given.sinks, (heads, count, 1))
 
     def product(left: Value, right: Value, transpose_right: bool = False) -> Value:
         return nodes.matmul(method, left, nodes.convert(method, right, dtype), transpose_right)
 
-    queries = nodes.convert(method, _scaled(method, queries, given.scale / shrink), dtype)
-    scores = nodes.permute(method, product(queries, given.keys, transpose_right=True), (1, 2, 0, 3))
-    scores = nodes.convert(method, nodes.reshape(method, scores, (kv_heads, group, blocks * block)), torch.float32)
-    weights = _weights(method, scores, [bias, mask], given.softcap, shrink, sinks)
+    queries = queries if count == 1 else nodes.permute(method, queries, (1, 0, 2))
+    queries = _scaled(method, nodes.reshape(method, queries, (1, kv_heads, rows, size)), given.scale / shrink)
+    scores = product(nodes.convert(method, queries, dtype), given.keys, transpose_right=True)
+    scores = nodes.reshape(method, nodes.permute(method, scores, (1, 2, 0, 3)), (heads, count, slots))
+    if sinks:  # they begin one more block, whose weights are then left out
+        sinks = nodes.binary(method, "Add", sinks, method.constant(torch.tensor([0] + [-1e30] * (block - 1))))
+    weights = _weights(method, nodes.convert(method, scores, torch.float32), [bias, mask], given.softcap, shrink, sinks)
     weights = nodes.convert(method, _scaled(method, weights, boost), dtype)
-    weights = nodes.reshape(method, weights, (kv_heads, group, blocks + 1 if sinks else blocks, block))
+    weights = nodes.reshape(method, weights, (kv_heads, rows, blocks + 1 if sinks else blocks, block))
     weights = nodes.permute(method, weights, (2, 0, 1, 3))
     if sinks:
-        weights = method.view(weights, (blocks, kv_heads, group, block))
+        weights = method.view(weights, (blocks, kv_heads, rows, block))
     parts = nodes.convert(method, product(weights, given.values), torch.float32)
-    method.redirect(nodes.matmul(method, shares, nodes.reshape(method, parts, (1, blocks, width))), result)
+    by_head = nodes.matmul(method, shares, nodes.reshape(method, parts, (1, blocks, heads * count * value_size)))
+    if result:
+        method.redirect(by_head, result)
+    else:
+        by_head = nodes.reshape(method, by_head, (1, heads, count, value_size))
+        method.redirect(nodes.permute(method, by_head, SWAP_HEADS), output)

@@ -62,6 +62,8 @@ def _for_llm_runners(manifest: Manifest, tokenizer: Any) -> dict[str, Constants]
         "get_bos_id": [-1 if tokenizer.bos_token_id is None else tokenizer.bos_token_id],
         "get_vocab_size": [max(manifest.vocab_size, len(tokenizer))],
     }
+    if manifest.drafting.most_tokens:
+        methods["get_max_draft_len"] = [manifest.drafting.most_tokens]
     for medium in manifest.media:
         modality = medium.method.removesuffix("_encoder")
         methods.setdefault("modality", [modality])

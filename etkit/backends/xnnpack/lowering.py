@@ -6,8 +6,9 @@ from typing import Any
 
 import sympy
 
-from etkit.backends.xnnpack.method import Method, Value
+from etkit.backends.xnnpack.method import Method, Scalar, Value
 from etkit.graph import ops
+from etkit.graph.dims import KEPT
 from etkit.graph.evaluate import fold
 from etkit.graph.ir import Condition, Graph, Node, State
 from etkit.pte.file import Writer
@@ -36,6 +37,10 @@ class Lowering:
         for size, (number, axis) in graph.size_axes().items():
             source = self.method.inputs[number]
             self.method.symbols[size] = self.method.scalar_kernel("aten::sym_size.int", source, axis)
+        # The tokens at the input's end that are guesses. It stays 0 unless `drafting.py` puts its steps around these.
+        self.guesses = Scalar()
+        if KEPT in graph.sizes:
+            self.method.symbols[KEPT] = self.method.scalar_kernel("executorch_prim::add.Scalar", self.guesses, 1)
 
     def _is_rarely_read(self, node: Node) -> bool:
         """Such as an encoder's output: to copy it would cost each token more than a layer does."""

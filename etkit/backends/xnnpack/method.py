@@ -32,6 +32,7 @@ class Value:
     offset: int = 0
     constant: int = 0  # its index among the file's constants
     persistent: bool = False  # it keeps its contents between calls
+    for_drafts: bool = False  # it is persistent, and no state of the model's
     borrowed: bool = False  # an input that stays in the caller's memory, where others are copied into the arena
     packed: Json | None = None  # it exists only inside a delegate: how XNNPACK is told of it
 
@@ -141,6 +142,16 @@ class Method:
             self.steps.append(Kernel(name, [*map(self.scalar, args), self._known[name, args]]))
         return self._known[name, args]
 
+    def assign(self, variable: Scalar, value: Dim) -> None:
+        """A scalar keeps its value between calls, and starts as 0. What was computed from it is computed anew."""
+        self.steps.append(Kernel("executorch_prim::add.Scalar", [self.scalar(value), 0, variable]))
+        names = [symbol for symbol, scalar in self.symbols.items() if scalar is variable]
+
+        def is_stale(key: Any) -> bool:
+            return any(leaf is variable or (dims.is_dynamic(leaf) and leaf.has(*names)) for leaf in leaves(key))
+
+        self._known = {key: known for key, known in self._known.items() if not is_stale(key)}
+
     def scalar(self, dim: Any) -> Any:
         """`dim` as a kernel's argument."""
         functions = {
@@ -182,16 +193,17 @@ class Method:
         known = dict(self._known)
         yield
         self.flush()
-        self._known, jump.target = known, len(self.steps)
+        self._known = {key: value for key, value in known.items() if self._known.get(key) is value}
+        jump.target = len(self.steps)
 
     @contextlib.contextmanager
     def repeated(self, count: Dim, index: sympy.Symbol) -> Iterator[None]:
         """The steps added inside run `count` times, with `index` counting from 0."""
         with self.only_if("gt", count, 0):
             counter = self.symbols[index] = Scalar()
-            self.steps.append(Kernel("executorch_prim::mul.Scalar", [self.scalar(count), 0, counter]))
+            self.assign(counter, 0)
             first = len(self.steps)
             yield
             self.flush()
-            self.steps.append(Kernel("executorch_prim::add.Scalar", [counter, 1, counter]))
+            self.assign(counter, index + 1)
             self.steps.append(Jump(self.scalar_kernel("executorch_prim::ge.Scalar", counter, count), first))

@@ -30,9 +30,16 @@ def execution_plan(name: str, method: Method, results: Sequence[Value], store: C
     steps = _live_steps(method, results)
     lifetimes = _lifetimes(method, steps, results)
     # States get an arena of their own: some hosts, such as executorch.runtime, let a file's methods share each arena.
-    offsets, size = memory.place({value: life for value, life in lifetimes.items() if not value.persistent})
-    state_offsets, state_size = memory.place({value: life for value, life in lifetimes.items() if value.persistent})
-    table = _ValueTable(method.bounds, offsets | state_offsets)
+    arenas: dict[tuple[bool, bool], dict[Value, memory.Lifetime]] = {(False, False): {}}
+    for value, life in lifetimes.items():
+        arenas.setdefault((value.persistent, value.persistent and not value.for_drafts), {})[value] = life
+    arenas.setdefault((True, True), {})  # the model's states come last
+    places, sizes = {}, [0]
+    for kind in sorted(arenas):
+        offsets, size = memory.place(arenas[kind])
+        places |= {value: (len(sizes), offset) for value, offset in offsets.items()}
+        sizes.append(size)
+    table = _ValueTable(method.bounds, places)
     operators: dict[str, int] = {}
     graphs: dict[str, int] = {}  # equal delegates, such as every layer's attention, are loaded once
     instructions = []
@@ -57,7 +64,7 @@ def execution_plan(name: str, method: Method, results: Sequence[Value], store: C
             {"id": XNNPACK_BACKEND, "processed": {"location": "SEGMENT", "index": index}, "compile_specs": []}
             for index in segments
         ],
-        "non_const_buffer_sizes": [0, size, state_size],
+        "non_const_buffer_sizes": sizes,
     }
 
 
@@ -138,9 +145,9 @@ def _keep_through_loop(lifetimes: Iterable[memory.Lifetime], first: int, last: i
 
 
 class _ValueTable:
-    def __init__(self, bounds: dict[Any, int], offsets: dict[Value, int]) -> None:
+    def __init__(self, bounds: dict[Any, int], places: dict[Value, tuple[int, int]]) -> None:
         self.values: list[Json] = []
-        self._bounds, self._offsets = bounds, offsets
+        self._bounds, self._places = bounds, places  # an arena, and an offset in it
         self._indices: dict[Any, int] = {}
 
     def index(self, arg: Any) -> int:
@@ -183,6 +190,6 @@ class _ValueTable:
             return tensor | {"data_buffer_idx": value.root.constant}
         if value.borrowed:
             return tensor
-        high, low = divmod(self._offsets[value.root] + value.offset, 2**32)
-        arena = 2 if value.root.persistent else 1
+        arena, offset = self._places[value.root]
+        high, low = divmod(offset + value.offset, 2**32)
         return tensor | {"allocation_info": {"memory_id": arena, "memory_offset_low": low, "memory_offset_high": high}}

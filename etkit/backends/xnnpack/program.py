@@ -10,9 +10,11 @@ from pathlib import Path
 
 import torch
 
+from etkit.backends.xnnpack.drafting import with_drafts
 from etkit.backends.xnnpack.lowering import Lowering
 from etkit.backends.xnnpack.operators import lower_node
 from etkit.backends.xnnpack.plan import Constants, constant_plan, execution_plan
+from etkit.graph.dims import KEPT
 from etkit.graph.ir import Graph
 from etkit.progress import Advance
 from etkit.pte.file import Layout, Writer
@@ -45,6 +47,7 @@ def write_file(
                     for node in nodes:
                         lower_node(lowering, node)
                         advance(matrix_size(node))
-            plans.append(execution_plan(name, lowering.method, lowering.outputs, writer.delegate))
+            method, results = with_drafts(lowering) if KEPT in graph.sizes else (lowering.method, lowering.outputs)
+            plans.append(execution_plan(name, method, results, writer.delegate))
         plans += [constant_plan(name, results) for name, results in (constants or {}).items()]
         return PteFile(writer.finish(plans), methods)

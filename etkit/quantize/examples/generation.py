@@ -46,7 +46,7 @@ class Conversations(Examples):
         chosen = samples.read_samples(self._family.recipe.calibration, self._prompter, length, POSITIONS)
         for medium in methods.media:
             yield Course(methods.encoders[medium.method], functools.partial(self._units, chosen, medium), "the encoder")
-        graph = trace_decoder(self._family, length, length, all_positions=True)
+        graph = trace_decoder(self._family, length, length, most_kept=None)
         rewrite(graph)
         yield Course(graph, functools.partial(self._decoder_calls, chosen, length))
 
