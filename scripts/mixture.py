@@ -1,6 +1,6 @@
 """Time a mixture of experts in int8 beside a dense model and llama.cpp, in turns. Routing needs a real text.
 
-OMP_NUM_THREADS=1 python scripts/mixture.py FOLDER --text WIKITEXT2_VALID --llama-cpp LLAMA_CPP_CHECKOUT
+OMP_NUM_THREADS=1 python scripts/mixture.py FOLDER --text WIKITEXT2_VALID [--llama-cpp LLAMA_CPP_CHECKOUT]
 """
 
 import argparse
@@ -23,19 +23,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="what is already in it is used again")
     parser.add_argument("--text", type=Path, required=True)
-    parser.add_argument("--llama-cpp", type=Path, required=True)
+    parser.add_argument("--llama-cpp", type=Path)
     parser.add_argument("--rounds", type=int, default=5)
     args, turns = parser.parse_args(), {}
     for name, model in {"mixture": _MIXTURE, "dense": _DENSE}.items():
         bundle = args.folder / name
         if not bundle.exists():
-            etkit.export(model=model, output=bundle, quantize="int8")
+            etkit.export(model=model, output=bundle, quantize="int8", draft=False)  # the text repeats itself
         ids = transformers.AutoTokenizer.from_pretrained(model)(args.text.read_text()[:12000], return_tensors="pt")
         turns[name] = pte_turn(bundle / "model.pte", ids.input_ids)
     gguf = args.folder / "model.gguf"
-    if not gguf.exists():
-        llama_cpp(args.folder, Path(snapshot_download(_MIXTURE)), args.llama_cpp, "Q8_0")
-    turns["llama.cpp"] = functools.partial(llama_cpp_turn, args.llama_cpp, gguf)
+    if args.llama_cpp:
+        if not gguf.exists():
+            llama_cpp(args.folder, Path(snapshot_download(_MIXTURE)), args.llama_cpp, "Q8_0")
+        turns["llama.cpp"] = functools.partial(llama_cpp_turn, args.llama_cpp, gguf)
     runs = collections.defaultdict(list)
     for name, turn in [*turns.items()] * args.rounds:
         for figure, speed in turn().items():

@@ -31,6 +31,21 @@ from etkit.spec.tasks import EMBEDDING, GENERATION, SPEECH
 SHORT, PREFILL, LONG, STEPS = 64, 512, 1500, 32
 SPOKEN, QUERY = 100, 16  # tokens
 
+_NOTICE = (
+    "The swimming pool will open an hour later on Sundays, because the water has to be tested before anyone goes in. "
+    "Lessons for beginners are not affected, and season tickets remain valid until the end of the year. If you have "
+    "booked a lane for the early morning, please ask at the desk for another time or for your money back."
+)
+_TASKS = {
+    "copying": (f"Correct this text.\n\n{_NOTICE.replace('because', 'becuase').replace('valid', 'vallid')}\n\n", _NOTICE),
+    "chatting": (
+        "How do I keep a houseplant alive?\n\n",
+        "Most plants die of too much water, so wait until the top of the soil is dry before you give them more. Put the "
+        "pot near a window, but keep it out of strong sun and away from the heating. In spring you can add a little "
+        "food, and if the roots grow out of the bottom of the pot, it is time for a larger one.",
+    ),
+}
+
 Figures = Iterator[tuple[str, float]]
 
 
@@ -69,6 +84,8 @@ def measure(folder: Path, runs: int) -> dict[str, Spread]:
             figures["load_seconds"].append(sum(timed(model.programs.__getitem__, name) for name in names))
             for name, figure in one_run(model.programs, manifest):
                 figures[name].append(figure)
+            for name, figure in _on_texts(model) if manifest.task == GENERATION else ():
+                figures[name].append(figure)
             figures["resident_megabytes"].append((process.memory_info().rss - before) / 1e6)
             advance(1)
     return {name: spread(values) for name, values in figures.items()}
@@ -81,12 +98,22 @@ def _generating(programs: Programs, manifest: Manifest) -> Figures:
     yield f"prefill_{prefill}_tokens_per_second", prefill / timed(decoder.prefill, _prompt(manifest, prefill))
     for length in dict.fromkeys((short, long)):
         seconds = timed(decoder.prefill, _prompt(manifest, length))
-        yield f"decode_at_{length}_tokens_per_second", steps / sum(timed(decoder.step, 1) for _ in range(steps))
+        tokens = _prompt(manifest, length + steps).input_ids[length:].tolist()  # at random, so that none is guessed
+        yield f"decode_at_{length}_tokens_per_second", steps / sum(timed(decoder.step, token) for token in tokens)
     if long != prefill:
         yield f"prefill_{long}_tokens_per_second", long / seconds
     for medium in manifest.media:
         encoder = medium.method if len(manifest.media) > 1 else "encoder"
         yield f"{encoder}_seconds", timed(programs[medium.method], torch.randn(medium.unit_shape))
+
+
+def _on_texts(model: Loaded) -> Figures:
+    """The replies are fixed, so that every model is timed on the same task whatever it would say."""
+    decoder, limit = Decoder(model.programs, model.manifest), model.manifest.limits.stock_context // 2
+    for task, texts in _TASKS.items():
+        request, reply = (model.tokenizer.encode(text, add_special_tokens=False)[:limit] for text in texts)
+        decoder.prefill(Prompt(torch.tensor(request), []))
+        yield f"decode_{task}_tokens_per_second", len(reply) / sum(timed(decoder.step, token) for token in reply)
 
 
 def _transcribing(programs: Programs, manifest: Manifest) -> Figures:

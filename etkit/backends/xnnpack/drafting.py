@@ -140,7 +140,8 @@ class _Drafter:
             method.symbols[_MATCH] = self._number(whole)
             with method.only_if("ge", _MATCH - _DOUBT, SHORTEST_MATCH):
                 known, room = START + 1 - _SOURCE, self._context - 1 - START
-                self._set(_GUESSED, sympy.Min(_MATCH - _DOUBT, self._most, known, room, evaluate=False))
+                wanted = 2 * (_MATCH - _DOUBT - 1)
+                self._set(_GUESSED, sympy.Min(wanted, self._most, known, room, evaluate=False))
 
     def _run_decoder(self) -> None:
         method, body = self._method, self._decoder.method
