@@ -35,9 +35,12 @@ class _Turns(argparse.Action):
 def _tools(file: str) -> list[dict[str, Any]]:
     try:
         tools = json.loads(Path(file).read_text(encoding="utf-8-sig"))
-        assert tools and all(tool.get("function", tool)["name"] for tool in tools)
-    except (OSError, ValueError, LookupError, AttributeError, TypeError, AssertionError) as error:
-        raise argparse.ArgumentTypeError(f"{file} can't be read as a JSON list of tools' schemas") from error
+    except (OSError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"{file} can't be read as JSON in UTF-8: {error}") from error
+    tools = tools.get("tools", [tools]) if isinstance(tools, dict) else tools
+    is_list = tools and isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)
+    if not (is_list and all("name" in tool.get("function", tool) for tool in tools)):
+        raise argparse.ArgumentTypeError(f"{file} is not a list of tools' schemas, each with a name")
     return tools
 
 
@@ -67,7 +70,7 @@ def main(description: str | None, start: Callable[[Bundle], Runner]) -> None:
             print(json.dumps(chat.send(turn, args.max_new_tokens)), file=output, flush=True)
             while results:
                 if not 0 < (calls := chat.waiting_calls) <= len(results):
-                    sys.exit(f"The model made {calls} calls, and {len(results)} results are left.")
+                    sys.exit(f"The model's calls: {calls}. Results for them: {len(results)}.\nGive one for each.")
                 print(json.dumps(chat.send_results(results[:calls], args.max_new_tokens)), file=output, flush=True)
                 del results[:calls]
     except (OSError, ValueError) as error:

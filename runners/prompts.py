@@ -30,6 +30,8 @@ class Settings:
 class Bundle:
     def __init__(self, folder: Path, settings: Settings) -> None:
         self.folder, self.settings = folder, settings
+        if not (folder / "etkit.json").is_file():
+            sys.exit(f"{folder} has no etkit.json.\nGive the folder that `etkit export` wrote.")
         self.facts = json.loads((folder / "etkit.json").read_bytes())
         if self.facts["format_version"] < _FORMAT_VERSION:  # an app ships with its bundle, and can leave this out
             self.facts = _migrated(self.facts)

@@ -32,3 +32,6 @@ def test_a_folders_licence_goes_with_it(standin, tmp_path):
     assert (bundle / "LICENSE.txt").read_bytes() == b"Terms \xa9\r\n" and not (bundle / "NOTICE").exists()
     (bundle / "LICENSE.txt").unlink()  # as an app may
     assert etkit.load(bundle)
+    (folder / "README.md").write_text("---\nlicense: [mit, apache-2.0]\n---\n")
+    etkit.export(model=folder, output=bundle, check=False, force=True)
+    assert ModelCard.load(bundle / "README.md").data.license == ["mit", "apache-2.0"]

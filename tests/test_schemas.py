@@ -45,6 +45,12 @@ def test_thinking_is_free_and_the_rest_is_not(exported):  # noqa: F811
     assert reply.thinking and (reply.text, reply.token_ids.index(close)) == ('"<think>a"', 8)
 
 
+def test_a_schema_in_a_requests_wrapper_holds(bundle):
+    named = {"name": "answer", "strict": True, "schema": {"type": "boolean"}}
+    for schema in (named, {"type": "json_schema", "json_schema": named}):
+        assert etkit.load(bundle("llama3")).chat().send("Go", schema=schema).text.strip() in ("true", "false")
+
+
 def test_a_reply_that_is_cut_short_says_so(bundle, tmp_path):
     (tmp_path / "s.json").write_text(json.dumps(SCHEMAS[0]))
     command = ["generate", bundle("llama3"), "--prompt", "Go", "--schema", tmp_path / "s.json"]
@@ -59,6 +65,8 @@ def test_a_reply_that_is_cut_short_says_so(bundle, tmp_path):
         ({"schema": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
         ({"schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "can't be used"),
         ({"schema": {"type": "strng"}}, "strng"),
+        ({"schema": {"age": "integer"}}, "no `type`"),
+        ({"schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "`anyOf`"),
         ({"schema": "{}"}, "as a dict"),
         ({"schema": SCHEMAS[0], "stop_strings": ["}"]}, "stopped early"),
         ({"schema": SCHEMAS[0], "suppress_tokens": list(range(704))}, "bar every token"),

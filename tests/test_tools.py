@@ -85,7 +85,7 @@ def test_a_call_its_result_and_the_answer(exported):
         assert (reply.thinking, reply.text) == ("".join(thought), "".join(text)) == ("A tool.", "One moment.")
         assert [(call.name, call.arguments) for call in reply.tool_calls] == [("tide", {"port": "Brest"})] * 2
         reply.tool_calls[0].arguments.clear()  # the caller's own copy
-        with pytest.raises(etkit.UsageError, match="2 calls, and there are 1 results"):
+        with pytest.raises(etkit.UsageError, match="Results for them: 1"):
             chat.send_tool_results(["6:00"])
         assert chat.send_tool_results(["6:00", {"é": 6}]).text == "At six."
     calls = [{"function": json.loads(CALL)}] * 2
@@ -294,13 +294,30 @@ def test_the_same_conversation_through_each_interface(thinks, trained, tmp_path)
     assert (first.out, second.out) == (f"Call: {CALL}\n", "At six.\n") and ("A tool." in first.err) == thinks
 
 
+def test_a_result_is_not_lost_while_another_is_missing(exported):
+    model = etkit.load(exported(templates.TAGGED))
+    given = mock.patch.multiple("etkit.cli.run", load_bundle=lambda _: model, read_tools=lambda _: [TOOL])
+    with saying(model, TAGGED_CALL * 2, "At six.") as prompts, given:
+        outcome = cli("chat", exported(templates.TAGGED), stdin="When?\n/result 6:00\nWell?\n/result 7:00\n")
+    assert "Only 1 of 2" in outcome.err and outcome.out.endswith("At six.\n")
+    assert "6:00" in prompts[1] and "7:00" in prompts[1] and "Well?" not in prompts[1]
+
+
+def test_a_system_message_cannot_overrule_the_switch(exported):
+    switch = "enable_thinking is false"
+    model = etkit.load(exported(templates.TAGGED.replace(switch, f"{switch} and '/think' not in messages[0].content")))
+    assert model.chat("/think", thinking=True) and model.chat("Be brief.", thinking=False)
+    with pytest.raises(etkit.UsageError, match="switches thinking on"):
+        model.chat("/think", thinking=False)
+
+
 def test_wrong_files_and_options(exported, tmp_path):
     generate = ["generate", exported(templates.TAGGED), "--prompt", "When?", "--max-new-tokens", 2]
     for text, words in {"{": "is not JSON", "[]": "has no tools", "[3]": "Tool 1", "3": "neither"}.items():
         (tmp_path / "t.json").write_text(text)
         cli(*generate, "--tools", tmp_path / "t.json").assert_error(2, words)
     (tmp_path / "t.json").write_text(json.dumps(TOOL))
-    cli(*generate, "--tools", tmp_path / "t.json", "--result", "6").assert_error(1, "made 0 calls")
+    cli(*generate, "--tools", tmp_path / "t.json", "--result", "6").assert_error(1, "calls: 0")
     cli(*generate, "--result", "6").assert_error(2, "--tools")
     cli(*generate, "--raw", "--no-thinking").assert_error(2, "--raw")
 

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import ModelCardData
 
@@ -31,10 +32,11 @@ def _card(manifest: Manifest) -> ModelCardData:
     base = next((name for name, revision in bases.items() if revision), None)
     if manifest.media:
         task = f"{manifest.media[0].modality}-text-to-text"
+    licences: Any = source.licence.split(", ") if source.licence and ", " in source.licence else source.licence
     return ModelCardData(
         base_model=base,
         base_model_relation="quantized" if base == source.model and manifest.precision.startswith("int") else None,
-        license=source.licence,
+        license=licences,
         license_name=source.licence_name,
         license_link=source.licence_link,
         library_name="executorch" if manifest.device else "pytorch",

@@ -133,7 +133,7 @@ def trace_decoder(family: Family, context: int, length: int, tokens: int = 0, mo
 
 def _keeps_no_cache(model: torch.nn.Module) -> UnsupportedError:
     cause = f"Can't export {type(model).__name__}: it keeps nothing in the cache that it is given."
-    return UnsupportedError(cause, "See docs/adding-a-model.md.")
+    return UnsupportedError(cause, "It is not among the architectures that etkit supports: see docs/architectures.md.")
 
 
 def covering(logits: Tensor, tokens: int) -> Tensor:

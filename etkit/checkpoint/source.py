@@ -65,9 +65,9 @@ class Source:
             card = ModelCard.load(self.folder / "README.md").data.to_dict()
         except (OSError, ValueError, YAMLError):
             return Licence({}, files)
-        keys = ("license", "license_name", "license_link")
-        stated = {key: card[key][0] if isinstance(card[key], list) else card[key] for key in keys if card.get(key)}
-        return Licence({key: str(value) for key, value in stated.items()}, files)
+        stated = {key: card[key] for key in ("license", "license_name", "license_link") if card.get(key)}
+        several = {key: ", ".join(map(str, value)) for key, value in stated.items() if isinstance(value, list)}
+        return Licence({key: str(value) for key, value in stated.items()} | several, files)
 
     def _owns(self, file: Path) -> bool:
         """A bundle gets published, so no link is followed out of the checkpoint, or out of its part of a cache."""

@@ -13,7 +13,6 @@ from etkit.cli import run
 from etkit.cli.output import json_text, note, say
 from etkit.cli.replies import CUT_SHORT, Streams, end_reply
 from etkit.errors import UsageError, suggest
-from etkit.text import read_json
 
 _HELP = """\
 Type a message. A pasted block is one message, and Alt-Enter starts a new line. Ctrl-C stops a reply.
@@ -43,7 +42,7 @@ def chat(
 ) -> None:
     """Talk with a bundle. Ctrl-C stops a reply and keeps the conversation."""
     run.checked_manifest(bundle, "chat")
-    tool_list, options = run.read_tools(tools), {"schema": read_json(schema)} if schema else {}
+    tool_list, options = run.read_tools(tools), run.read_schema(schema)
     model = run.load_bundle(bundle)
     if schema:
         from etkit.runtime.schemas import grammar_of
@@ -60,6 +59,8 @@ def chat(
             note(f"Error: {error}")
         except KeyboardInterrupt:
             note(CUT_SHORT["interrupted"])
+    if entry is None and session.unanswered():
+        raise UsageError(f"{session.unanswered()} So the model saw none.", "Give one /result for each call.")
 
 
 class _Session:
@@ -85,8 +86,15 @@ class _Session:
         elif re.fullmatch(r"/[a-z]+", entry):
             raise UsageError(f"There is no command {entry}.", suggest(entry, [*self._commands, "/quit"]))
         elif entry:
-            parts, self._parts, self._results = [*self._parts, entry], [], []
+            if self._results:
+                raise UsageError(f"{self.unanswered()} The message was not sent.", "Type /result TEXT, or /reset.")
+            parts, self._parts = [*self._parts, entry], []
             self._show(functools.partial(self._chat.send, parts, detail=self._detail))
+
+    def unanswered(self) -> str:
+        """If only some of the calls have their result."""
+        given, calls = len(self._results), len(self._chat.waiting_calls)
+        return f"Only {given} of {calls} calls have a result." if given else ""
 
     def _show(self, send: Callable[..., Any]) -> None:
         reply = send(**self._options, **Streams().callbacks(self._as_json))
@@ -113,6 +121,8 @@ class _Session:
         if len(self._results) >= len(self._chat.waiting_calls):
             results, self._results = self._results, []
             self._show(functools.partial(self._chat.send_tool_results, results))
+        else:
+            note(self.unanswered())
 
     def _reset(self, rest: str) -> None:
         self._chat.reset()

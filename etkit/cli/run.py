@@ -86,7 +86,7 @@ def generate(
     if result and not tools:
         raise UsageError("--result answers a call, and there are no tools.", "Pass --tools FILE.")
     checked_manifest(bundle, "generate")
-    tool_list, options = read_tools(tools), {"schema": read_json(schema)} if schema else {}
+    tool_list, options = read_tools(tools), read_schema(schema)
     model = load_bundle(bundle)
     prompter = model.prompter
     texts = [prompter.read_text(prompt_file)] if prompt_file else prompt or []
@@ -95,6 +95,7 @@ def generate(
     options |= sampling(seed, temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=repetition_penalty)
     options["max_new_tokens"] = max_new_tokens
     if raw:
+        del options["schema"]
         inputs = prompter.raw("".join(texts), prompter.message(sources, detail).media, detail)
         finish_reply(model.reply(inputs, None if as_json else write, **options), as_json)
         return
@@ -103,8 +104,8 @@ def generate(
     while results:
         calls = send(**options | {"schema": None}).tool_calls
         if not 0 < len(calls) <= len(results):
-            cause = f"The model made {len(calls)} calls, and {len(results)} results are left."
-            raise EtkitError(cause, "Leave out --result to see its reply.")
+            cause = f"The model's calls: {len(calls)}. Results for them: {len(results)}."
+            raise EtkitError(cause, "Give one --result for each call. Without any, the calls are printed.")
         for call in calls:
             note(describe_call(call))
         send, results = functools.partial(conversation.send_tool_results, results[: len(calls)]), results[len(calls) :]
@@ -140,6 +141,14 @@ def read_tools(file: Path | None) -> list[Any] | None:
     if not (tools and isinstance(tools, list)):
         raise UsageError(f"{file} has no tools.", "Write a JSON list of their schemas.")
     return tools
+
+
+def read_schema(file: Path | None) -> dict[str, Any]:
+    """As an option of `send`."""
+    schema = file and read_json(file)
+    if isinstance(schema, list):
+        raise UsageError(f"{file} is a list, and a schema is an object.", "If it has tools, pass it as --tools.")
+    return {"schema": schema}
 
 
 def load_bundle(bundle: Path) -> Any:

@@ -135,8 +135,14 @@ class Dialect:
             return False
         return self._tried([QUESTION], thinking=True) != self._tried([QUESTION], thinking=False)
 
-    def require_thinking(self, thinking: bool | None) -> None:
+    def require_thinking(self, thinking: bool | None, system: str | None = None) -> None:
         """Refuse a choice that the model can't follow."""
+        if thinking is not None and system and self.has_switch:
+            turns = [QUESTION], [Message("system", system), QUESTION]
+            usual, own = (self._tried(messages, thinking=thinking).rpartition(QUESTION.text) for messages in turns)
+            if own[1] and own[2] != usual[2]:
+                cause = f"The system message switches thinking {'off' if thinking else 'on'}, against the option."
+                raise UsageError(cause, "Leave out one of the two.")
         if thinking is None or self.has_switch or thinking == bool(self.thinking_markers):
             return
         cause = "This model doesn't think" if thinking else "This model's thinking can't be switched off"

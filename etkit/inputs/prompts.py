@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -111,6 +112,8 @@ class Prompter:
     @contextlib.contextmanager
     def _checked(self, text: str) -> Iterator[None]:
         self.reader.require_room(len(text) / CHARACTERS_PER_POSITION)
+        if re.search("[\ud800-\udfff]", text):
+            raise UsageError("The text has half of a character, or bytes that are not UTF-8.", "Mend its encoding.")
         with processor_blamed():
             yield
 

@@ -52,4 +52,4 @@ def _of_function(function: Any) -> Tool:
         return get_json_schema(function)
     except (DocstringParsingException, TypeHintParsingException) as error:
         remedy = "Give it type hints, and a docstring that describes each argument under `Args:`."
-        raise UsageError(f"{first_line(error)}.", remedy) from error
+        raise UsageError(f"{first_line(error).rstrip('!')}.", remedy) from error

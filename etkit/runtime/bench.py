@@ -36,13 +36,14 @@ _NOTICE = (
     "Lessons for beginners are not affected, and season tickets remain valid until the end of the year. If you have "
     "booked a lane for the early morning, please ask at the desk for another time or for your money back."
 )
+_MISSPELT = _NOTICE.replace("because", "becuase").replace("valid", "vallid")
 _TASKS = {
-    "copying": (f"Correct this text.\n\n{_NOTICE.replace('because', 'becuase').replace('valid', 'vallid')}\n\n", _NOTICE),
+    "copying": (f"Correct this text.\n\n{_MISSPELT}\n\n", _NOTICE),
     "chatting": (
         "How do I keep a houseplant alive?\n\n",
-        "Most plants die of too much water, so wait until the top of the soil is dry before you give them more. Put the "
-        "pot near a window, but keep it out of strong sun and away from the heating. In spring you can add a little "
-        "food, and if the roots grow out of the bottom of the pot, it is time for a larger one.",
+        "Most plants die of too much water, so wait until the top of the soil is dry before you give them more. Put "
+        "the pot near a window, but keep it out of strong sun and away from the heating. In spring you can add a "
+        "little food, and if the roots grow out of the bottom of the pot, it is time for a larger one.",
     ),
 }
 

@@ -29,7 +29,6 @@ class Chat:
         require_type("thinking", thinking, bool | None, "True, False or None")
         self._model, self._tools, self._thinking = model, tool_schemas(tools), thinking
         with model.lock, quiet():
-            model.dialect.require_thinking(thinking)
             self._regions = regions_of(model.dialect, bool(self._tools), is_verbatim=False)
         self.messages: list[Message] = []
         self.waiting_calls: list[ToolCall] = []  # those of the last reply
@@ -38,6 +37,8 @@ class Chat:
     def set_system(self, system: str | None) -> None:
         """Replace the system message, and keep the turns."""
         require_type("system", system, str | None, "the system message's text")
+        with self._model.lock, quiet():
+            self._model.dialect.require_thinking(self._thinking, system)
         turns = [message for message in self.messages if message.role != "system"]
         self.messages = [Message("system", system), *turns] if system else turns
 
@@ -76,7 +77,7 @@ class Chat:
             if not self.waiting_calls:
                 raise UsageError("No tool call is waiting for a result.", "Send a message instead.")
             if len(results) != len(self.waiting_calls):
-                cause = f"The last reply made {len(self.waiting_calls)} calls, and there are {len(results)} results."
+                cause = f"The last reply's calls: {len(self.waiting_calls)}. Results for them: {len(results)}."
                 raise UsageError(cause, "Give one result for each call, in their order.")
             pairs = enumerate(zip(self.waiting_calls, results, strict=True))
             added = [result_message(call, number, _as_text(result)) for number, (call, result) in pairs]

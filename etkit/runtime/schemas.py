@@ -19,6 +19,7 @@ _OPTIONS = {
     "whitespace_flexible": False, "whitespace_pattern": None, "item_separator": ", ", "key_separator": ": ",
     "lenient": False, "coerce_one_of": False,
 }  # fmt: skip
+_TELLING = {"type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf", "properties", "items"}
 _LONGEST_MARKER = 8  # tokens
 
 
@@ -41,18 +42,34 @@ def grammar_of(schema: Any, tokenizer: Any) -> str:
     if hasattr(schema, "model_json_schema"):
         schema = schema.model_json_schema()
     require_type("schema", schema, Mapping, "a JSON schema as a dict, or a pydantic model")
+    schema = _unwrapped(schema)
     try:
         text = json.dumps({**schema, "x-guidance": _OPTIONS}, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise UsageError(f"The schema is not JSON: {first_line(error)}.", "Mend it.") from error
     grammar = llguidance.LLMatcher.grammar_from_json_schema(text)
     if problem := llguidance.LLMatcher.validate_grammar(grammar):
-        raise UsageError(f"The schema can't be used: {first_line(ValueError(problem))}.", "Change or drop that part.")
+        remedy = "Write `anyOf` in its place." if "oneOf" in problem else "Change or drop that part."
+        cause = first_line(ValueError(problem.partition("Enable")[0]))
+        raise UsageError(f"The schema can't be used: {cause}.", remedy)
     # Text that the schema fixes is tokenized as usual, which would turn a marker in it into a control token.
     has_marker = any(token in text for token in _added_tokens(tokenizer) if token.strip())
     options = json.dumps({"no_forcing": has_marker})
     # A reply may begin with the space of a word's start, or with a line break after its thinking.
     return llguidance.LLMatcher.grammar_from_lark(f"%llguidance {options}\nstart: /[ \\n]{{1,2}}/? %json {text}")
+
+
+def _unwrapped(schema: Mapping[str, Any]) -> Mapping[str, Any]:
+    """JSON Schema ignores keys that it doesn't know, so a wrapper around a schema would allow anything."""
+    for key in ("json_schema", "schema"):
+        if isinstance(schema.get(key), Mapping):
+            schema = schema[key]
+    if schema and not schema.keys() & _TELLING:
+        raise UsageError(
+            "The schema says nothing of what a reply is: it has no `type`.",
+            'Write it as {"type": "object", "properties": {"age": {"type": "integer"}}, "required": ["age"]}.',
+        )
+    return schema
 
 
 def _added_tokens(tokenizer: Any) -> dict[str, int]:

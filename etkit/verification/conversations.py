@@ -5,7 +5,7 @@ from typing import Any, TypedDict
 
 import torch
 
-from etkit.errors import UsageError
+from etkit.errors import UsageError, suggest
 from etkit.inputs.messages import Inputs
 from etkit.inputs.records import FORM, numbered_records, record_inputs
 from etkit.inputs.tools import tool_schemas
@@ -14,6 +14,7 @@ from etkit.spec.manifest import Manifest
 from etkit.verification.cases import Case
 from etkit.verification.compare import Result, followed_by
 
+_ROLES = {"system", "user", "assistant", "tool"}
 _SHOWN = 32  # tokens of the original's own reply: each one reads all of its weights
 
 
@@ -27,6 +28,9 @@ def own_cases(path: Path, model: Model, steps: int) -> list[Case]:
     def prompt(record: Any, folder: Path) -> Inputs:
         if "messages" in record and record["messages"][-1]["role"] == "assistant":
             record["messages"].pop()
+        for role in {turn["role"] for turn in record.get("messages", ())} - _ROLES:
+            if role not in model.prompter.template_source:
+                raise UsageError(f"The chat template doesn't know the role '{role}'.", suggest(role, _ROLES))
         inputs = record_inputs(record, folder, model.prompter)
         if tool_schemas(record.get("tools")):
             model.dialect.require_tools()
