@@ -6,7 +6,7 @@ import re
 import jsonschema
 import pydantic
 import pytest
-import templates
+import standin_templates as templates
 import torch
 from helpers import SMOLLM2, cli
 from test_tools import exported  # noqa: F401

@@ -6,7 +6,7 @@ import json
 from unittest import mock
 
 import pytest
-import templates
+import standin_templates as templates
 import torch
 import transformers
 from conftest import CHUNK
