@@ -59,6 +59,14 @@ def original(standin):
     return load
 
 
+@pytest.fixture(scope="session")
+def vectors(tmp_path_factory):
+    """The folder that holds every language's app code to transformers."""
+    import app_vectors
+
+    return app_vectors.write(tmp_path_factory.mktemp("vectors"))
+
+
 @pytest.fixture
 def own_bundle(bundle, tmp_path):
     return shutil.copytree(bundle("llama3"), tmp_path / "bundle")
