@@ -1,0 +1,2 @@
+// An app imports Etkit alone.
+@_exported import EtkitCore
