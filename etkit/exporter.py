@@ -148,6 +148,6 @@ def _build(checkpoint: Checkpoint, backend: Backend, folder: Path, scratch: Path
     manifest = contents.begin(folder, checkpoint, job.family, methods, quantization.plan, job.stops(), backend)
     written = backend.write(folder, methods, quantization.plan, manifest, checkpoint.tokenizer)
     if backend.is_for_apps:
-        manifest.device = device.describe(folder, methods, *job.for_apps(folder))
+        manifest.device = device.describe(folder, manifest, methods, *job.for_apps(folder))
     contents.seal(folder, manifest)
     return Build(manifest, methods.graphs, written)

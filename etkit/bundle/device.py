@@ -2,20 +2,22 @@
 
 from pathlib import Path
 
+from etkit.bundle import react_native
 from etkit.capture.methods import Methods
 from etkit.graph import dims, ops
 from etkit.graph.ir import Graph
 from etkit.pte.summary import summarize
 from etkit.spec.device import Device, PromptPieces, Tokenizer
+from etkit.spec.manifest import Manifest
 
 OLDEST_RUNTIME = "1.5.0"
 
 
-def describe(folder: Path, methods: Methods, tokenizer: Tokenizer, pieces: PromptPieces) -> Device:
+def describe(folder: Path, manifest: Manifest, methods: Methods, tokenizer: Tokenizer, pieces: PromptPieces) -> Device:
     summaries = [summarize(path) for path in sorted(folder.glob("*.pte"))]
     plans = [method for summary in summaries for method in summary.methods.values()]
     cache = sum(plan.cache_bytes for plan in plans)
-    return Device(
+    device = Device(
         executorch=OLDEST_RUNTIME,
         operators=sorted({name for summary in summaries for name in summary.operators}),
         libraries=list(dict.fromkeys(name for summary in summaries for name in summary.libraries)),
@@ -29,6 +31,8 @@ def describe(folder: Path, methods: Methods, tokenizer: Tokenizer, pieces: Promp
         tokenizer=tokenizer,
         prompt=pieces,
     )
+    device.react_native = react_native.write_configs(folder, manifest, device)
+    return device
 
 
 def _workspace(graph: Graph) -> int:

@@ -71,6 +71,24 @@ class PromptPieces(TypedDict):
     unpooled_tokens: NotRequired[dict[str, int]]
 
 
+class Picture(BaseModel):
+    """A picture as React Native ExecuTorch passes it: one tile of `pixel * alpha + beta`, by channel."""
+
+    start: str  # these two mark it in a message, for the template
+    end: str
+    alpha: list[float]
+    beta: list[float]
+
+
+class ReactNative(BaseModel):
+    """What React Native ExecuTorch needs for a chat. See docs/react-native.md."""
+
+    config: FileName  # its tokenizer config
+    thinking: dict[str, FileName] = {}  # the one for "on" and for "off", where the template has a switch
+    spelling: Literal["byte_level", "pieces"] | None  # how the vocabulary writes bytes; None for Tekken
+    picture: Picture | None = None
+
+
 class Device(BaseModel):
     executorch: str
     operators: list[str]
@@ -78,3 +96,4 @@ class Device(BaseModel):
     memory: dict[str, int]  # bytes, by part
     tokenizer: Tokenizer
     prompt: PromptPieces
+    react_native: ReactNative | None = None
