@@ -1,0 +1,3 @@
+export const Platform = { OS: "android" };
+export const NativeModules = {};
+export const TurboModuleRegistry = { get: () => null, getEnforcing: () => null };
