@@ -70,11 +70,12 @@ class Chat:
             text = text.partition(ending)[0]
         self._carried = "" if end < len(tokens) else runner.join(tokens[-1:])
         self._is_stale = text != generated or end < len(tokens) - 1  # the runner went on past the reply's end
-        reply = read_reply(text, str(added[-1]), bundle)
+        has_stopped = end < len(tokens) or text != generated
+        reply = read_reply(text, str(added[-1]), bundle, has_stopped)
         self._kept[-1].replies.append((text, reply.said))
         self.waiting_calls = len(reply.tool_calls)
         return _as_json(reply) | {
-            "stopped": end < len(tokens) or text != generated,
+            "stopped": has_stopped,
             "trimmed_turns": turns - len(self._kept),
             "generated": generated,
             "segments": [segment if isinstance(segment, str) else list(segment.shape) for segment in segments],

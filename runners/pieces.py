@@ -1,7 +1,4 @@
-"""Join tokens into text. Only Python needs this: its binding fails on a token that holds part of a character.
-
-Android and iOS take the bundle's tokenizer file as it is.
-"""
+"""Join tokens into text. The binding fails on a token that holds part of a character, so it decodes none."""
 
 import atexit
 import functools

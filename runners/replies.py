@@ -17,11 +17,13 @@ class Reply:
     malformed_calls: list[dict[str, str]] = field(default_factory=list)
 
 
-def read_reply(text: str, prompt: str, bundle: Bundle) -> Reply:
+def read_reply(text: str, prompt: str, bundle: Bundle, has_stopped: bool) -> Reply:
     """`prompt` is the text before it, whose end may open the thinking."""
     reply, markers = Reply(text, text), bundle.prompt.get("thinking", {}).get("markers")
     if markers and (prompt.rstrip().endswith(opening := markers["open"].strip()) or text.lstrip().startswith(opening)):
-        thinking, _, said = text.lstrip().removeprefix(opening).partition(markers["close"])
+        thinking, closing, said = text.lstrip().removeprefix(opening).partition(markers["close"])
+        if has_stopped and not closing:  # the model answered without closing its thinking
+            thinking, said = "", thinking
         reply = Reply(said.strip(), said.lstrip(), thinking.strip() or None)
     if not bundle.settings.tools:
         return reply

@@ -51,7 +51,7 @@ _PROPERTIES = {
     "port": {"type": "string", "description": 'It\'s "où", or\n語 \\ 🙂'},
     "days": {"type": "number", "default": 1.5, "minimum": 0, "nullable": True, "examples": [], "not": {}, "x": None},
 }
-_TOOLS = [
+_TOOLS: list[Vector] = [
     {"type": "function", "function": {"name": "tide", "parameters": {"properties": _PROPERTIES, "required": ["port"]}}},
     {"name": "moon", "description": "The moon's phase"},
 ]
@@ -109,9 +109,7 @@ def _replies(folder: Path) -> Iterator[Vector]:
         dialect, tools = etkit.load(folder / name).dialect, _TOOLS if name in _CALLS else []
         before = "<turn>assistant\n" + "<think>\n" * (name == "opened")
         for text in texts:
-            reader = ReplyReader(regions_of(dialect, bool(tools), is_verbatim=False), before, None, None)
-            reader.add(text)
-            reader.close()
+            reader = ReplyReader(regions_of(dialect, bool(tools), is_verbatim=False), before, None, None).read(text)
             written = reader.calls(dialect, tools, is_whole=True)
             given = {"bundle": name, "tools": tools, "before": before, "said": text}
             yield given | {
@@ -157,8 +155,14 @@ def _processed(processor: Any, picture: Image.Image, **options: Any) -> list[np.
 def _samples(folder: Path) -> Iterator[Vector]:
     for rate, channels in [(16000, 1), (44100, 2), (48000, 1), (8000, 1)]:
         time = np.arange(rate // 2)[:, None] / rate
-        tones = [300 + 700 * np.arange(channels), 2500, 11000 * (rate > 22000)]  # the last has to be filtered out
-        sound = (sum(np.sin(2 * np.pi * tone * time) for tone in tones) * np.sin(2 * np.pi * time) / 4).astype("<f4")
+        tones: list[Any] = [
+            300 + 700 * np.arange(channels),
+            2500,
+            11000 * (rate > 22000),
+        ]  # the last has to be filtered out
+        sound = (
+            np.asarray(sum(np.sin(2 * np.pi * tone * time) for tone in tones)) * np.sin(2 * np.pi * time) / 4
+        ).astype("<f4")
         sound.tofile(folder / f"{rate}.f32")
         soxr.resample(sound.mean(1), rate, 16000).tofile(folder / f"{rate}.mono.f32")
         yield {"file": f"{rate}.f32", "rate": rate, "channels": channels, "mono": f"{rate}.mono.f32"}

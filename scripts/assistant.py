@@ -1,7 +1,7 @@
 """Try a bundle as an assistant.
 
 python scripts/assistant.py tools BUNDLE [--thinking | --no-thinking]   # a call and its result, through each interface
-python scripts/assistant.py schemas BUNDLE                              # 50 replies with a schema, beside free ones
+python scripts/assistant.py schemas BUNDLE                              # 55 replies with a schema, beside free ones
 """
 
 import argparse
@@ -22,6 +22,7 @@ import etkit
 
 _QUESTION, _RESULT = "What is the weather in Oslo right now?", '{"celsius": -7, "sky": "light snow"}'
 _THINGS = ["Lisbon", "the otter", "chess", "rye bread", "Saturn", "the violin", "basalt", "Iceland", "tea", "a kayak"]
+_THINGS += ["Nairobi"]
 
 
 def _record(**properties: Any) -> dict[str, Any]:

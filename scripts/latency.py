@@ -1,6 +1,6 @@
 """Time what a user waits for, beside the alternative, taking turns.
 
-python scripts/latency.py runner TEXT_BUNDLE              # the Python runner and the stock one; start-up
+python scripts/latency.py runner NO_DRAFT_BUNDLE          # the Python runner and the stock one; start-up
 python scripts/latency.py image SMOLVLM_BUNDLE PICTURE    # the first token, beside transformers and low detail
 python scripts/latency.py encoder VOXTRAL_BUNDLE CHECKPOINT
 """

@@ -138,9 +138,10 @@ def test_the_readme_has_this_bundles_facts(bundle):
     """An app that links too little finds out only when it loads the file."""
     text, device = (bundle("voxtral") / "README.md").read_text(), etkit.load(bundle("voxtral")).manifest.device
     for fact in (
-        "MODEL_TYPE_MULTIMODAL",
-        "prefillAudio",
-        "MultimodalRunner(",
+        "sounds = listOf(Sound(",
+        "sounds: [sound]",
+        "openChat(folder",
+        "executorch-android:1.5.1",
         '"<s>[INST][BEGIN_AUDIO]"',
         "not been compiled",
         "tekken.json",

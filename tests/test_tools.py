@@ -178,6 +178,13 @@ def test_thinking_that_the_prompt_opens(exported):
     assert replies[1].thinking and (replies[1].text, len(chat.messages)) == ("", 2)
 
 
+def test_an_answer_in_thinking_that_is_never_closed_is_text(exported):
+    model, pieces = etkit.load(exported(templates.TAGGED)), []
+    with saying(model, "<think>At six."):
+        reply = model.chat().send("When?", on_text=pieces.append)
+    assert (reply.text, reply.thinking, "".join(pieces)) == ("At six.", None, "At six.")
+
+
 def test_a_reply_reads_the_same_in_any_pieces(exported):
     regions = regions_of(etkit.load(exported(templates.TAGGED)).dialect, has_tools=True, is_verbatim=False)
     words = strategies.sampled_from(["<think>", "</think>", "<tool_call>", "</tool_call>", " ", "\n", "a", "<t", CALL])

@@ -10,7 +10,7 @@ from etkit.pte.summary import summarize
 from etkit.spec.device import Device, PromptPieces, Tokenizer
 from etkit.spec.manifest import Manifest
 
-OLDEST_RUNTIME = "1.5.0"
+OLDEST_RUNTIME = "1.5.1"  # the oldest release that bundles have run on
 
 
 def describe(folder: Path, manifest: Manifest, methods: Methods, tokenizer: Tokenizer, pieces: PromptPieces) -> Device:

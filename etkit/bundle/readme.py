@@ -1,15 +1,23 @@
 """A bundle's README: the manifest's facts in words, with code for apps."""
 
 import json
+import textwrap
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import ModelCardData
 
+from etkit.shipped import shipped_folder
 from etkit.spec.embedding import NOT_POOLED
 from etkit.spec.manifest import README, Manifest
 from etkit.spec.speech import TRANSLATING
 from etkit.templating import render
+
+_EXAMPLES = {
+    "android": "src/test/kotlin/example/FirstReply.kt",
+    "ios": "Tests/EtkitTests/Example.swift",
+    "react-native": "example.ts",
+}
 
 
 def write_readme(folder: Path, manifest: Manifest) -> None:
@@ -20,7 +28,7 @@ def write_readme(folder: Path, manifest: Manifest) -> None:
         translating=TRANSLATING,
         not_pooled=NOT_POOLED,
         quoted=_quoted,
-        kotlin=lambda text: _quoted(text).replace("$", "\\$"),
+        snippet=_snippet,
     )
     (folder / README).write_text(f"---\n{_card(manifest).to_yaml()}\n---\n\n{text}", encoding="utf-8")
 
@@ -45,6 +53,13 @@ def _card(manifest: Manifest) -> ModelCardData:
     )
 
 
+def _snippet(platform: str, kind: str = "") -> str:
+    """Marked lines of a platform's example, which its tests compile and run."""
+    source = (shipped_folder("runners") / platform / _EXAMPLES[platform]).read_text(encoding="utf-8")
+    lines = source.partition(f"// README {kind}".strip() + "\n")[2].partition("// END")[0]
+    return textwrap.dedent(lines.rstrip())
+
+
 def _quoted(text: str) -> str:
-    """One line that is a string literal in JSON, Kotlin and Swift."""
+    """On one line, as a string literal of JSON."""
     return json.dumps(text, ensure_ascii=False)

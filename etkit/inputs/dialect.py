@@ -125,7 +125,7 @@ class Dialect:
         """If the model can think, between two plain texts."""
         opening, closing = ((self.thinking_region or {}).get(key) for key in ("open", "close"))
         is_plain = isinstance(opening, str) and isinstance(closing, str)
-        if is_plain and (self.has_switch or closing in self._prompter.template_source):
+        if is_plain and (self.has_switch or str(closing) in self._prompter.template_source):
             return Markers(open=str(opening), close=str(closing))
         return None
 

@@ -1,6 +1,7 @@
 """A conversation with a language model's bundle."""
 
 import copy
+import dataclasses
 import json
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -108,16 +109,17 @@ class Chat:
         on_piece = live.add if on_text or on_thinking else None
         raw = model.reply(history.inputs, on_piece, reuse=True, longest=longest, shorter=shorter, **options)
         live.close()
-        whole = ReplyReader(regions, before, None, None)  # a callback may have broken the other off
-        whole.add(raw.text)
-        whole.close()
+        whole = ReplyReader(regions, before, None, None).read(raw.text)  # a callback may have broken the other off
+        markers = model.dialect.thinking_markers
+        if raw.finish_reason == "stop" and whole.thinking and markers and markers["close"] not in raw.text:
+            whole = ReplyReader(regions, "", on_text, None).read(whole.thinking)  # it answered without closing that
         written = whole.calls(model.dialect, self._tools, is_whole=raw.finish_reason == "stop")
         calls = [call for region in written for call in region.calls]
         if whole.text or written:
             self.messages = [*history.messages, self._remembered(raw.text, whole, written)]
             self.waiting_calls = calls
         return ChatReply(
-            **vars(raw) | {"text": whole.text if regions else raw.text},
+            **vars(dataclasses.replace(raw, text=whole.text)),
             thinking=whole.thinking,
             tool_calls=copy.deepcopy(calls),
             malformed_calls=malformed(written),
@@ -146,7 +148,7 @@ class Chat:
 
     def _remembered(self, raw: str, reply: ReplyReader, written: list[WrittenCall]) -> Message:
         """Thinking and calls go into fields of their own where the template has those, and else stay as written."""
-        dialect, extra = self._model.dialect, {}
+        dialect, extra = self._model.dialect, dict[str, Any]()
         apart = [region for region in written if region.calls and dialect.sample_call]
         if apart:
             extra |= call_fields([call for region in apart for call in region.calls])

@@ -82,6 +82,12 @@ class ReplyReader:
             self._handle(self._parser.finalize()[1])
         self._text.close()
 
+    def read(self, text: str) -> "ReplyReader":
+        """A whole reply at once."""
+        self.add(text)
+        self.close()
+        return self
+
     def calls(self, dialect: Dialect, tools: list[Tool], is_whole: bool) -> list[WrittenCall]:
         """`is_whole` says that the model ended the reply by itself."""
         written = []

@@ -11,10 +11,11 @@ import torch
 from etkit.backends.xnnpack import nodes
 from etkit.backends.xnnpack.lowering import START, Lowering
 from etkit.backends.xnnpack.method import Jump, Method, Scalar, Value
-from etkit.graph.dims import KEPT, LENGTH, Dim
+from etkit.graph.dims import KEPT, LENGTH, ROUTED, Dim
 
 # At least 3, so that a reply's first two calls never draft: the export's audit follows those inside the file.
-SHORTEST_MATCH = 3
+_SHORTEST_MATCH = 3
+_SHORTEST_IN_A_MIXTURE = 8  # where each guess also reads experts of its own
 _KEYED_CHANNELS = 64  # of an embedding, whose sum stands for it in the search
 
 
@@ -128,7 +129,7 @@ class _Drafter:
 
     def _guess(self) -> None:
         """What followed the longest match, and the earliest of equals. The longer it is, the more is guessed."""
-        method = self._method
+        method, is_mixture = self._method, ROUTED in self._decoder.graph.sizes
         with method.only_if("eq", _IS_NEXT, 1):
             best = Value((), torch.int64)
             method.kernel("aten::argmax.out", method.view(self._runs, (START + 1,)), None, False, out=best)
@@ -138,7 +139,7 @@ class _Drafter:
             )
             whole = method.kernel("aten::_to_copy.out", run, False, None, out=Value((1,), torch.int64))
             method.symbols[_MATCH] = self._number(whole)
-            with method.only_if("ge", _MATCH - _DOUBT, SHORTEST_MATCH):
+            with method.only_if("ge", _MATCH - _DOUBT, _SHORTEST_IN_A_MIXTURE if is_mixture else _SHORTEST_MATCH):
                 known, room = START + 1 - _SOURCE, self._context - 1 - START
                 wanted = 2 * (_MATCH - _DOUBT - 1)
                 self._set(_GUESSED, sympy.Min(wanted, self._most, known, room, evaluate=False))

@@ -34,9 +34,10 @@ def execution_plan(name: str, method: Method, results: Sequence[Value], store: C
     for value, life in lifetimes.items():
         arenas.setdefault((value.persistent, value.persistent and not value.for_drafts), {})[value] = life
     arenas.setdefault((True, True), {})  # the model's states come last
-    places, sizes = {}, [0]
-    for kind in sorted(arenas):
-        offsets, size = memory.place(arenas[kind])
+    places: dict[Value, tuple[int, int]] = {}
+    sizes = [0]
+    for arena in sorted(arenas):
+        offsets, size = memory.place(arenas[arena])
         places |= {value: (len(sizes), offset) for value, offset in offsets.items()}
         sizes.append(size)
     table = _ValueTable(method.bounds, places)

@@ -13,7 +13,7 @@ import {
 } from "./chatOptions";
 import { generate } from "./generation";
 import { oneTile } from "./pictures";
-import { type Reply, readReply } from "./replies";
+import { type Reply, readReply, withThinkingClosed } from "./replies";
 import { divided, utf8Length } from "./text";
 import { spellingTokenizer, TextStream } from "./tokens";
 
@@ -136,7 +136,9 @@ export class Chat {
     let finishReason: ChatReply["finishReason"] = maxNewTokens < config.maxNewTokens ? "context" : "length";
     if (isCancelled()) finishReason = "interrupted";
     if (hasEnded) finishReason = "stop";
-    const reply = readReply(stream.text, opening, bundle.manifest.device.prompt, settings.tools ?? []);
+    const { prompt } = bundle.manifest.device;
+    const text = hasEnded ? withThinkingClosed(stream.text, opening, prompt) : stream.text;
+    const reply = readReply(text, opening, prompt, settings.tools ?? []);
     return { ...reply, finishReason, trimmedTurns: wanted.length - turns.length };
   }
 

@@ -35,6 +35,14 @@ export function readReply(generated: string, before: string, prompt: Prompt, too
   return rest === reply.text ? reply : { ...reply, text: rest.trim() };
 }
 
+/** A model that ends its reply without closing its thinking has answered there. */
+export function withThinkingClosed(generated: string, before: string, prompt: Prompt): string {
+  const markers = prompt.thinking?.markers;
+  const { thinking } = withoutThinking(generated, before, prompt);
+  if (!markers || !thinking || generated.includes(markers.close)) return generated;
+  return markers.open + markers.close + thinking;
+}
+
 function withoutThinking(text: string, before: string, prompt: Prompt): Pick<Reply, "text" | "thinking"> {
   const markers = prompt.thinking?.markers;
   if (!markers) return { text, thinking: null };

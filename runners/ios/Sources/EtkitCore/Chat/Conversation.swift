@@ -66,7 +66,7 @@ final class Conversation {
             throw EtkitError("The turn doesn't fit the context of \(manifest.limits.stockContext) positions.")
         }
 
-        var (reply, said) = stream.finish()
+        var (reply, said) = stream.finish(hasStopped: reason == .stop)
         reply.finishReason = reason
         reply.trimmedTurns = turnCount - history.turnCount
         history.add(reply: stream.draft.text.string, said: said)

@@ -43,6 +43,13 @@ struct ReplyReader {
         return regions
     }
 
+    /// A model that ends its reply without closing its thinking has answered there.
+    func withThinkingClosed(_ reply: Bytes) -> Bytes {
+        let thinking = withoutThinking(reply, true).thinking
+        guard let markers, !thinking.isEmpty, reply.split(at: [markers.close]) == nil else { return reply }
+        return (markers.open + markers.close).bytes + thinking
+    }
+
     func reply(from regions: Regions) -> Reply {
         var reply = Reply(text: regions.text.string, thinking: regions.thinking.isEmpty ? nil : regions.thinking.string)
         for (whole, inside) in regions.calls {

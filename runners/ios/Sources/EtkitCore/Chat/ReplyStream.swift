@@ -21,8 +21,9 @@ final class ReplyStream {
     }
 
     /// `said` is the reply without its thinking.
-    func finish() -> (reply: Reply, said: String) {
-        let regions = reader.regions(of: draft.text, isWhole: true)
+    func finish(hasStopped: Bool) -> (reply: Reply, said: String) {
+        let text = hasStopped ? reader.withThinkingClosed(draft.text) : draft.text
+        let regions = reader.regions(of: text, isWhole: true)
         show(regions)
         return (reader.reply(from: regions), regions.said.string)
     }
