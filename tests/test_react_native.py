@@ -161,6 +161,11 @@ def test_replies_are_read_as_in_python(vectors, cases):
         assert found == [vector[key] for key in ("text", "thinking", "calls", "malformed")]
 
 
+def test_an_answer_in_unclosed_thinking_is_text(vectors):
+    reply = do("reply", folder=vectors / "tagged", settings={}, before="", said="<think>At six.")
+    assert (reply["text"], reply["thinking"]) == ("At six.", None)
+
+
 def test_tokens_are_joined_into_whole_characters(cases):
     jobs = [
         {"spelling": "byte_level", "tokens": [token["spelt"] for token in vector["tokens"]], "stopTexts": stops}

@@ -23,7 +23,7 @@ import {
 import { converse } from "../example";
 import { readJson, type Spelling } from "../src/bundle";
 import { chatModel } from "../src/chatOptions";
-import { readReply } from "../src/replies";
+import { readReply, withThinkingClosed } from "../src/replies";
 import { TextStream } from "../src/tokens";
 import { UNUSED_VAD_PATH } from "./native";
 
@@ -114,7 +114,8 @@ export function rendered({ chatTemplate, text, now }: { chatTemplate: string; te
 }
 
 export async function reply({ folder, settings, before, said }: Conversation & { before: string; said: string }) {
-  return readReply(said, before, (await readBundle(folder)).manifest.device.prompt, settings.tools ?? []);
+  const { prompt } = (await readBundle(folder)).manifest.device;
+  return readReply(withThinkingClosed(said, before, prompt), before, prompt, settings.tools ?? []);
 }
 
 export function pieces({ spelling, tokens, stopTexts }: { spelling: Spelling; tokens: string[]; stopTexts: string[] }) {

@@ -94,6 +94,12 @@ final class ChatTests: BundleTestCase {
         XCTAssertEqual(reply.text, "a")
     }
 
+    func testAnAnswerInUnclosedThinkingIsText() throws {
+        let reply = try exchange(try open("tagged").chat(), "When?", said: "<think>At six.")
+        XCTAssertEqual(reply.text, "At six.")
+        XCTAssertNil(reply.thinking)
+    }
+
     func testThinkingStaysOnlyWhereTheTemplateKeepsIt() throws {
         let said = "<think>Hm.</think>Un"
         for isKept in [true, false] {
