@@ -98,7 +98,8 @@ def _replies(folder: Path) -> Iterator[Vector]:
     tagged = _CALLS["tagged"]
     said = {
         "tagged": [
-            "Plain, with <think> in it.", f"<think>\nHm.\n</think>\n\nOne moment.\n{tagged}\n{tagged}", "<think>A</think>",
+            "Plain, with <think> in it.", f"<think>\nHm.\n</think>\n\nOne moment.\n{tagged}\n{tagged}",
+            "<think>A</think>",
             tagged.replace("tide", "sun"), tagged.replace("port", "town"), tagged.replace("}}", "}"),
         ],
         "listed": [_CALLS["listed"], f"<tool_call>[{_CALL}, {_CALL}]"],
