@@ -145,6 +145,14 @@ def test_where_it_is_left_out_the_export_says_so(name, cause, standin, tmp_path)
     assert cause in cli("inspect", tmp_path / "b").out
 
 
+def test_a_model_that_keeps_one_position_by_itself_does_not_draft(standin, original, tmp_path):
+    with mock.patch("transformers.models.llama.modeling_llama.slice_logits_to_keep", lambda x, kept: x[:, -1:]):
+        options = {"quantize": "none", "chunk": CHUNK, "context": CONTEXT, "check": False}
+        folder = etkit.export(model=standin("llama3"), output=tmp_path / "b", **options)
+    assert "last position only" in etkit.load(folder).manifest.drafting.left_out
+    assert largest_error(folder, original("llama3"), 0) <= 1e-3
+
+
 def test_it_can_be_switched_off(standin, bundle, tmp_path):
     (tmp_path / "r.toml").write_text("draft = false")
     for number, options in enumerate((["--no-draft"], ["--recipe", tmp_path / "r.toml"])):

@@ -87,6 +87,9 @@ def _against_drafting(family: Family, decoder: Graph, context: int) -> str | Non
         return "the model has a state that can't be taken back after a wrong guess"
     if rope.threshold(family.model, context):
         return "the model's rotary embedding changes within this context"
+    cuts = (node for node in decoder.nodes if node.op == torch.ops.aten.slice.Tensor and KEPT in node.shape)
+    if any(cut.args[0].shape[cut.args[1]] == 1 for cut in cuts if cut.shape[cut.args[1]] == KEPT):
+        return "the model computes the logits of its last position only"
     return None
 
 
