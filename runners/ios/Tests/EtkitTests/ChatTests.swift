@@ -95,8 +95,11 @@ final class ChatTests: BundleTestCase {
     }
 
     func testAnAnswerInUnclosedThinkingIsText() throws {
-        let reply = try exchange(try open("tagged").chat(), "When?", said: "<think>At six.")
-        XCTAssertEqual(reply.text, "At six.")
+        let chat = try open("tagged").chat()
+        var shown = ""
+        runner.willSay("<think>At six.")
+        let reply = try chat.send("When?") { shown += $0 }
+        XCTAssertEqual([reply.text, shown], ["At six.", "At six."])
         XCTAssertNil(reply.thinking)
     }
 
