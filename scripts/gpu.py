@@ -27,7 +27,7 @@ def write(folder: Path) -> None:
         with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
             logits = write_checkpoint(name, Path(scratch))(input_ids=ids, use_cache=False).logits[0]
             for stateless in (False, True):
-                options = {"backend": "pt2", "stateless": stateless, "chunk": _CHUNK, "context": 128}
+                options: dict[str, Any] = {"backend": "pt2", "stateless": stateless, "chunk": _CHUNK, "context": 128}
                 bundle = etkit.export(model=scratch, output=folder / f"{name}{'-stateless' * stateless}", **options)
                 torch.save((ids, logits), bundle / "expected.pt")
 
