@@ -36,7 +36,12 @@ TINY: dict[str, Fields] = {
     "gemma2": decoder("gemma2", attn_logit_softcapping=1.0, final_logit_softcapping=4.0, **_GEMMA3),
     "gemma3": decoder("gemma3_text", **_GEMMA3),
     "granite-moe": decoder(
-        "granitemoe", num_local_experts=6, num_experts_per_tok=3, intermediate_size=64, residual_multiplier=0.22
+        "granitemoe",
+        num_local_experts=6,
+        num_experts_per_tok=3,
+        intermediate_size=64,
+        residual_multiplier=0.22,
+        attention_multiplier=0.25,
     ),
     "olmo": decoder("olmo", clip_qkv=1.5),
     "olmo2": decoder("olmo2"),

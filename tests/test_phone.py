@@ -48,7 +48,8 @@ def test_equal_integers_with_other_scales_under_the_weights_cache(options, stand
 def cache_types(folder):
     [plan] = [plan for plan in read_program(folder / "model.pte")["execution_plan"] if len(plan["inputs"]) == 2]
     tensors = [value["val"] for value in plan["values"] if value["val_type"] == "Tensor"]
-    states = [tensor for tensor in tensors if tensor.get("allocation_info", {}).get("memory_id") == 2]
+    last_arena = len(plan["non_const_buffer_sizes"]) - 1  # the model's states; what drafting keeps lies before it
+    states = [tensor for tensor in tensors if tensor.get("allocation_info", {}).get("memory_id") == last_arena]
     return [state["scalar_type"] for state in states if state["sizes"][::2] == [1, 1] and len(state["sizes"]) == 4]
 
 
