@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from etkit.errors import UnsupportedError
 from etkit.graph import dims
@@ -21,8 +20,9 @@ from etkit.graph.bindings import Bindings, View
 from etkit.graph.build import Builder, inverse_order
 from etkit.graph.dims import Size
 from etkit.graph.evaluate import fold
+from etkit.graph.fakes import Fakes
 from etkit.graph.idioms import KEPT_WHOLE, REWRITES, aten
-from etkit.graph.ir import Condition, Node, TensorType, leaves, mapped
+from etkit.graph.ir import Condition, Node, leaves, mapped
 from etkit.graph.sizes import Sizes
 
 _SAME_TENSOR = {aten.detach.default, aten.detach_.default, aten.alias.default, aten.lift_fresh.default}
@@ -55,7 +55,7 @@ class Recorder(TorchDispatchMode):
         self.branches_for_one: dict[Size, str] = {}  # the first module that has one
         self._bindings = Bindings()
         self.node = self._bindings.node
-        self._fake = FakeTensorMode(shape_env=self.sizes, allow_non_fake_inputs=True, static_shapes=True)
+        self._fakes = Fakes(self.sizes)
         self._views: dict[Any, Callable[..., View]] = {
             aten.view.default: self._viewed,
             aten.reshape.default: self._reshaped,
@@ -100,21 +100,16 @@ class Recorder(TorchDispatchMode):
 
     def tensor(self, node: Node) -> Tensor:
         """A new fake tensor that stands for `node`."""
-        tensor = self._empty(node)
+        tensor = self._fakes.empty(node)
         self._bindings.bind(tensor, node)
         return tensor
 
     def view(self, view: View) -> Tensor:
         node = view.derive(self.node(view.base))
         with torch.inference_mode(view.base.is_inference()):  # a view of one kind of tensor can't be the other
-            tensor = self._empty(node)
+            tensor = self._fakes.empty(node)
         self._bindings.bind_view(tensor, view)
         return tensor
-
-    def _empty(self, node: Node) -> Tensor:
-        shape = dims.evaluate_shape(node.shape, self.sizes.ints)
-        with _disable_current_modes(), self._fake:
-            return torch.empty(shape, dtype=node.dtype)
 
     def lift(self, args: Any) -> Any:
         """Arguments in the graph's terms."""
@@ -163,24 +158,16 @@ class Recorder(TorchDispatchMode):
         return NotImplemented if func in KEPT_WHOLE else func.decompose(*args, **kwargs)
 
     def _record(self, func: Any, args: Any, kwargs: Any) -> Tensor | tuple[Tensor, ...]:
-        def stand_in(arg: Any) -> Any:
-            needs_one = isinstance(arg, Tensor) and not isinstance(arg, FakeTensor)
-            return self._empty(self.node(arg)) if needs_one else arg
-
-        fake_args, fake_kwargs = mapped(stand_in, (args, kwargs))
-        with self._fake, enable_python_dispatcher():  # many shape rules take symbols in Python only
-            result = func(*fake_args, **fake_kwargs)
-        has_several = isinstance(result, tuple) and not func.is_view
-        if not (isinstance(result, Tensor) or has_several) or func is aten.as_strided.default:
+        if func is aten.as_strided.default:
             raise UnsupportedError(f"the operator {func} is not supported")
+        lifted, options = self.lift((args, kwargs))
+        result = self._fakes.results(func, lifted, options)
         if torch.Tag.nondeterministic_seeded in func.tags:
             raise UnsupportedError(f"it draws random numbers ({func})")
-        lifted = self.lift(args)
-        if has_several:
-            types = [TensorType(self.lift(part.shape), part.dtype) for part in result]
-            return tuple(map(self.tensor, self.builder.add_several(func, lifted, types, self.lift(kwargs))))
-        shape, dtype = self.lift(result.shape), result.dtype
-        options = {"dtype": dtype} if func is aten._to_copy.default else self.lift(kwargs)
+        if isinstance(result, list):
+            return tuple(map(self.tensor, self.builder.add_several(func, lifted, result, options)))
+        shape, dtype = result.shape, result.dtype
+        options = {"dtype": dtype} if func is aten._to_copy.default else options
 
         def call(*first: Any) -> Node:
             is_copy = func in (aten.clone.default, aten._to_copy.default, aten.expand.default)
@@ -200,9 +187,7 @@ class Recorder(TorchDispatchMode):
         return func(*map(fold, nodes))
 
     def _viewed(self, base: Tensor, sizes: Any) -> View:
-        build, source = self.builder, self._empty(self.node(base))
-        with self._fake, self.sizes.decided_by("torch"), self.sizes.suppress_guards():  # about strides
-            shape = self.lift(aten.reshape.default(source, sizes).shape)
+        build, shape = self.builder, self._fakes.reshaped(*self.lift((base, sizes)))
         return View(base, lambda x: build.reshape(x, shape), lambda old, new: build.reshape(new, old.shape))
 
     def _reshaped(self, base: Tensor, sizes: Any) -> View:

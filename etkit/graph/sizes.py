@@ -53,26 +53,26 @@ class Sizes(ShapeEnv):
             self.ints[size], self._by_symbol[symbol] = self.create_symintnode(symbol, hint=hint), size
             first = values[:_EVERY_VALUE_TO]
             self._values[size] = np.append(np.arange(first.start, first.stop), values[-1])
-        self._decider: Decider = "model"
+        self.decider: Decider = "model"
         self._guards_checked = 0
         self._lines: dict[Any, str] = {}  # where each decision was taken
         self._decisions: dict[Decider, set[Any]] = {"model": set(), "tracer": set()}
 
     @contextlib.contextmanager
     def decided_by(self, decider: Decider) -> Iterator[None]:
-        before, self._decider = self._decider, decider
+        before, self.decider = self.decider, decider
         try:
             yield
         finally:
-            self._decider = before
+            self.decider = before
 
     def evaluate_expr(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
         known = len(self.guards)
         result = super().evaluate_expr(orig_expr, *args, **kwargs)
         conditions = [guard.expr for guard in self.guards[known:]]
-        if self._decider != "torch" and orig_expr.free_symbols:
+        if self.decider != "torch" and orig_expr.free_symbols:
             conditions.append(_decision(orig_expr, result))
-            self._decisions[self._decider].add(conditions[-1])
+            self._decisions[self.decider].add(conditions[-1])
         for condition in conditions:
             self._lines[condition.xreplace(self._by_symbol)] = _traced_line()
         return result
