@@ -155,17 +155,6 @@ def python(*args, **options):
     return Outcome(child.returncode, child.stdout, child.stderr)
 
 
-def run_app(program, bundle, *args):
-    """The turns of a program of runners/, in a process that can import neither etkit nor transformers."""
-    code = (
-        "import runpy, sys; sys.modules['etkit'] = sys.modules['transformers'] = None; sys.argv.pop(0);"
-        "sys.path.insert(0, sys.argv[0].rpartition('/')[0]); runpy.run_path(sys.argv[0], run_name='__main__')"
-    )
-    outcome = python("-B", "-c", code, ROOT / "runners" / f"{program}.py", bundle, *args)
-    assert outcome.status == 0, outcome.err[-2000:]
-    return [json.loads(line) for line in outcome.out.splitlines()]
-
-
 def stock_text(runner, prompt, limit):
     from executorch.extension.llm.runner import GenerationConfig
 

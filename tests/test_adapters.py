@@ -8,7 +8,8 @@ import peft
 import pytest
 import torch
 import transformers
-from helpers import SMOLLM2, assert_same_generation, cli, edit_json, media_inputs, run_app, token_ids
+from app_process import run_app
+from helpers import SMOLLM2, assert_same_generation, cli, edit_json, media_inputs, token_ids
 from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 from standin_processors import make_tokenizer

@@ -4,8 +4,9 @@ import json
 
 import pytest
 import torch
+from app_process import run_app
 from conftest import CHUNK, CONTEXT
-from helpers import STORY, cli, run_app, stock_runner, stock_text, write_sound
+from helpers import STORY, cli, stock_runner, stock_text, write_sound
 
 import etkit
 from etkit.inputs import synthetic

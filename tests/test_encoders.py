@@ -6,8 +6,9 @@ import shutil
 import pytest
 import torch
 import transformers
+from app_process import run_app
 from conftest import WITH_ENCODERS
-from helpers import assert_same_generation, cli, run_app, templated, token_ids, write_sound
+from helpers import assert_same_generation, cli, templated, token_ids, write_sound
 from hypothesis import given, settings, strategies
 
 import etkit

@@ -9,7 +9,8 @@ import tarfile
 
 import pytest
 import soundfile
-from helpers import ROOT, cli, edit_json, python, run_app
+from app_process import run_app
+from helpers import ROOT, cli, edit_json, python
 from transformers import Qwen2VLImageProcessor
 
 import etkit

@@ -7,7 +7,8 @@ import time
 import pytest
 import torch
 import transformers
-from helpers import python, run_app, with_weights
+from app_process import run_app
+from helpers import python, with_weights
 from standin_processors import make_tokenizer
 from standin_shapes import TINY
 

@@ -3,6 +3,7 @@
 import av
 import pytest
 import torch
+from app_process import run_app
 from helpers import (
     GPT2,
     SMOLLM2,
@@ -10,7 +11,6 @@ from helpers import (
     STORY,
     assert_same_generation,
     cli,
-    run_app,
     stock_runner,
     stock_text,
     templated,

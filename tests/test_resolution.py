@@ -4,7 +4,8 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, assert_same_generation, cli, run_app, templated
+from app_process import run_app
+from helpers import ROOT, assert_same_generation, cli, templated
 from hypothesis import given, settings, strategies
 from PIL import Image
 

@@ -9,8 +9,9 @@ import pytest
 import standin_templates as templates
 import torch
 import transformers
+from app_process import run_app
 from conftest import CHUNK
-from helpers import cli, run_app
+from helpers import cli
 from hypothesis import given, settings, strategies
 from standin_processors import make_tokenizer
 

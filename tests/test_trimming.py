@@ -6,7 +6,8 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from helpers import SMOLLM2, STORY, cli, run_app
+from app_process import run_app
+from helpers import SMOLLM2, STORY, cli
 
 import etkit
 from etkit.inputs.messages import Message

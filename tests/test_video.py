@@ -5,7 +5,8 @@ import sys
 import av
 import pytest
 import torch
-from helpers import ROOT, assert_same_generation, cli, run_app, templated, write_sound, write_video
+from app_process import run_app
+from helpers import ROOT, assert_same_generation, cli, templated, write_sound, write_video
 from hypothesis import given, settings, strategies
 from PIL import Image
 

@@ -6,7 +6,8 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, assert_same_generation, cli, python, run_app, write_sound
+from app_process import run_app
+from helpers import ROOT, assert_same_generation, cli, python, write_sound
 
 import etkit
 from etkit.inputs import synthetic
