@@ -24,6 +24,10 @@ ROOT = Path(__file__).resolve().parent.parent
 SOURCE, BUILD = ROOT / "runners/react-native", ROOT / "build/react-native"
 _PROGRAM = BUILD / "main.mjs"
 _FOR_THE_BRIDGE = ROOT / "runners/pieces.py"
+_AS_ON_ANDROID = {
+    "text": "text", "thinking": "thinking", "toolCalls": "tool_calls", "finishReason": "finish_reason",
+    "trimmedTurns": "trimmed_turns", "streamed": "pieces",
+}  # fmt: skip
 
 
 def chat(bundle: Path, turns: list[str], max_new_tokens: int, system: str | None) -> list[dict]:
@@ -35,7 +39,7 @@ def chat(bundle: Path, turns: list[str], max_new_tokens: int, system: str | None
     for reply in replies:
         if "error" in reply:
             raise RuntimeError(reply["error"])
-    return [{"text": reply["text"], "thinking": reply["thinking"]} for reply in replies]
+    return [{name: reply[key] for key, name in _AS_ON_ANDROID.items()} for reply in replies]
 
 
 def lint() -> None:

@@ -116,3 +116,7 @@ def test_a_damaged_bundle_is_an_error(own_bundle):
     (own_bundle / "model.pte").write_bytes((own_bundle / "model.pte").read_bytes()[:999])
     outcome = python(ROOT / "scripts/run_app.py", "android", own_bundle, "--say", "Hi")
     assert outcome.status == 1 and "incomplete" in outcome.err and "Traceback" not in outcome.err
+    for text in ("{}", '{"format_version": 2, "ta'):
+        (own_bundle / "etkit.json").write_text(text)
+        [outcome] = app_android.run([{"bundle": own_bundle, "say": "Hi"}])
+        assert "etkit.json is damaged" in outcome["error"]

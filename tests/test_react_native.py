@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import os
 import shutil
 import unicodedata
 
@@ -268,6 +269,9 @@ def test_a_full_context_drops_old_turns_and_a_failed_turn_changes_nothing(folder
     assert (trimmed["trimmedTurns"], [trimmed["text"]]) == (1, conversation(model, folder, [long], SYSTEM))
     [endless] = chat(folder, ["Hi"], maxNewTokens=999)
     assert endless["finishReason"] == "context"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    prompt = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], add_generation_prompt=True).input_ids
+    assert [endless["text"]] == conversation(model, folder, ["Hi"], limit=256 - len(prompt))
 
 
 def test_text_is_put_in_the_tokenizers_unicode_form(source, model, tmp_path):
@@ -361,8 +365,13 @@ def test_what_a_bundle_cannot_do_is_refused(folder, vectors, cases, tmp_path):
     tools = cases["replies"][0]["tools"][:1]
     ring = shutil.copytree(vectors / "tagged", tmp_path / "ring")
     edit_json(ring / "etkit.json", limits=read_manifest(ring).limits.model_dump() | {"max_rewind": 9})
+    cut, damaged = (shutil.copytree(folder, tmp_path / name) for name in ("cut", "damaged"))
+    os.truncate(cut / "model.pte", 1000)
+    os.truncate(damaged / "etkit.json", 1000)
     refusals = {
         "has no etkit.json": (tmp_path, {}),
+        "model.pte is missing or incomplete": (cut, {}),
+        "etkit.json is damaged": (damaged, {}),
         "no pieces for tools": (folder, {"tools": tools}),
         "no pieces for thinking on": (folder, {"thinking": True}),
         "no pieces for thinking off": (vectors / "opened", {"thinking": False}),

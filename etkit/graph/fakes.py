@@ -74,7 +74,7 @@ class Fakes:
         return TensorType(tuple(shape), tensor.dtype)
 
 
-def _signature(arg: Any) -> Hashable:
+def _signature(arg: Any) -> Any:
     """All of an argument that a result's type can depend on."""
     if isinstance(arg, dict | list | tuple):
         return tuple(map(_signature, arg.items() if isinstance(arg, dict) else arg))

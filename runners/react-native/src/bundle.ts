@@ -45,7 +45,7 @@ export interface Manifest {
   limits: { stock_context: number; max_input_length: number; max_rewind: number | null };
   media: Medium[];
   speech: { languages: Record<string, number> } | null;
-  files: Record<string, { sha256: string }>;
+  files: Record<string, { sha256: string; size: number }>;
   device: {
     tokenizer: { file: string | null; notes: string[]; normalize: string | null };
     prompt: Prompt;
@@ -64,13 +64,23 @@ export async function readBundle(folder: string): Promise<Bundle> {
   if (!(await RNBlobUtil.fs.exists(`${path}/etkit.json`))) {
     throw new Error(`${path} has no etkit.json. Give the folder that \`etkit export\` wrote.`);
   }
-  const manifest = (await readJson(`${path}/etkit.json`)) as Manifest;
+  const manifest = (await readJson(`${path}/etkit.json`).catch(() => null)) as Manifest | null;
+  if (!manifest?.format_version) throw new Error(`${path}/etkit.json is damaged. Copy the bundle again.`);
   if (manifest.format_version !== FORMAT_VERSION) {
     const versions = `format ${manifest.format_version}, and this package reads format ${FORMAT_VERSION}`;
     throw new Error(`${path} has ${versions}. Take the bundle and the package from one release of etkit.`);
   }
   if (!manifest.device) throw new Error(`${path} is not for phones. Export it with the default backend.`);
+  for (const name of [...Object.values(manifest.methods), manifest.device.tokenizer.file]) {
+    if (name) await requireWhole(`${path}/${name}`, manifest.files[name]?.size);
+  }
   return { folder: path, manifest };
+}
+
+/** The runtime gives only a code for a file that was cut short. */
+async function requireWhole(file: string, size: number | undefined): Promise<void> {
+  const found = await RNBlobUtil.fs.stat(file).catch(() => null);
+  if (Number(found?.size) !== size) throw new Error(`${file} is missing or incomplete. Copy the bundle again.`);
 }
 
 export async function readJson(path: string): Promise<unknown> {

@@ -120,8 +120,8 @@ export class Chat {
     const reserve = Math.min(config.maxNewTokens, Math.floor(bundle.manifest.limits.stock_context / 4));
     const turns = await this.prefillNewest(wanted, utf8Length(opening) + reserve);
 
-    const { pos, remainingTokens } = runner.getKVCacheState();
-    const maxNewTokens = Math.max(1, Math.min(config.maxNewTokens, remainingTokens - utf8Length(opening)));
+    const { pos } = runner.getKVCacheState();
+    const maxNewTokens = Math.max(1, await this.roomAfter(opening, config.maxNewTokens));
     const stream = new TextStream(chatFacts(bundle).spelling, bundle.manifest.stop_texts, onText);
     const isCancelled = () => this.state === "cancelled";
     const limited = { ...config, maxNewTokens };
@@ -140,6 +140,17 @@ export class Chat {
     const text = hasEnded ? withThinkingClosed(stream.text, opening, prompt) : stream.text;
     const reply = readReply(text, opening, prompt, settings.tools ?? []);
     return { ...reply, finishReason, trimmedTurns: wanted.length - turns.length };
+  }
+
+  /** How many of the `wanted` tokens fit behind `text`. The runner can count a text only by feeding it. */
+  private async roomAfter(text: string, wanted: number): Promise<number> {
+    const { pos, remainingTokens } = this.runner.getKVCacheState();
+    const atLeast = remainingTokens - utf8Length(text);
+    if (atLeast >= wanted || !canRewind(this.bundle)) return Math.min(wanted, atLeast);
+    await wrapAsync(this.runner.prefill)(this.segments(text));
+    const room = this.runner.getKVCacheState().remainingTokens;
+    this.runner.reset(pos);
+    return Math.min(wanted, room);
   }
 
   /** Brings the cache up to date with the newest turns that leave `room`, and returns those. */

@@ -35,8 +35,9 @@ private const val FORMAT_VERSION = 2
 internal fun readManifest(folder: File): Facts {
     val file = File(folder, "etkit.json")
     if (!file.isFile) throw EtkitException("$folder has no etkit.json. Give the folder that `etkit export` wrote.")
-    val manifest = Facts.parse(file.readText())
-    if (manifest["format_version"].int != FORMAT_VERSION) {
+    val manifest = runCatching { Facts.parse(file.readText()) }.getOrElse { Facts(JsonNull) }
+    if (!manifest["format_version"].exists) throw EtkitException("$file is damaged. Copy the bundle again.")
+    if (manifest["format_version"].json.toString() != "$FORMAT_VERSION") {
         throw EtkitException("$folder has another format than $FORMAT_VERSION. Export it with this library's etkit.")
     }
     val tokenizer = manifest["device"]["tokenizer"]
