@@ -125,6 +125,7 @@ def test_smollm2_proofreads_alike_in_the_stock_runner(bundle):
     request = [{"role": "user", "content": f"Copy this text, and mend its spelling.\n\n{STORY.replace('fog', 'fogg')}"}]
     folders = bundle(SMOLLM2, quantize="int8"), bundle(SMOLLM2, quantize="int8", draft=False, check=False)
     prompt = etkit.load(folders[0]).tokenizer.apply_chat_template(request, tokenize=False, add_generation_prompt=True)
+    prompt += "The ferry left at dawn"  # so small a model may otherwise only promise to do it
     drafted, plain = (stock_text(stock_runner(folder), prompt, 60) for folder in folders)
     assert drafted == plain and "two cars and a crate of hens" in drafted
 

@@ -104,23 +104,30 @@ def test_a_wide_router_stays_float(standin, tmp_path):
     assert etkit.load(bundle).manifest.weights["float32"] == 32 * 64 * 4
 
 
-def with_a_tie(weights):
-    """Two experts of the first layer get the same score, to the last bits."""
-    router = weights[min(name for name in weights if "router" in name)]
-    router[1] = router[0] * (1 + 1e-7 * torch.randn(64, generator=torch.Generator().manual_seed(0)))
-    return weights
+def with_a_tie(standin, folder, gap):
+    """Two experts of the first layer get scores that are about `gap` apart."""
+
+    def change(weights):
+        router = weights[min(name for name in weights if "router" in name)]
+        router[1] = router[0] * (1 + gap * torch.randn(64, generator=torch.Generator().manual_seed(0)))
+        return weights
+
+    return with_weights(standin(NAME, num_local_experts=24, num_hidden_layers=2), folder, change)
 
 
 @pytest.mark.parametrize("quantize", ["none", "int8"])
-def test_a_near_tie_is_no_fault(quantize, standin, tmp_path):
-    source = with_weights(standin(NAME, num_local_experts=24, num_hidden_layers=2), tmp_path / "m", with_a_tie)
-    options = {"model": source, "output": tmp_path / "b", "quantize": quantize, **SMALL}
-    with (
-        mock.patch("etkit.verification.ties._MOST_TRIES", 0),
-        pytest.raises(etkit.CheckError, match="not faithful"),
-    ):
-        etkit.export(**options)
-    assert etkit.export(**options).exists()
+def test_a_near_tie_is_no_fault(quantize, standin, original, tmp_path):
+    options = {"output": tmp_path / "b", "quantize": quantize, "force": True, **SMALL}
+    assert etkit.export(model=with_a_tie(standin, tmp_path / "last-bits", 1e-7), **options).exists()
+    # Whether those are settled otherwise depends on the processor. This original settles every one the other way.
+    source, turned = (with_a_tie(standin, tmp_path / str(gap), gap) for gap in (1e-5, -1e-5))
+    with mock.patch("etkit.exporter._Original.to_compare", lambda *args: original(turned)):
+        with (
+            mock.patch("etkit.verification.ties._MOST_TRIES", 0),
+            pytest.raises(etkit.CheckError, match="not faithful"),
+        ):
+            etkit.export(model=source, **options)
+        assert etkit.export(model=source, **options).exists()
 
 
 def swapped_experts():

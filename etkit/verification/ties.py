@@ -4,6 +4,7 @@ One other expert moves the logits far past the float tolerance. So a result that
 the original made to settle its nearest ties the other way. It still has to agree with that as floats do.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -46,7 +47,7 @@ def settled_alike(found: Tensor, expected: Tensor, original: Callable[[], Tensor
     """`expected`; or, if `found` misses it, the nearest that `original` gives when it settles near ties otherwise."""
 
     def distance(logits: Tensor) -> float:
-        return float((found - logits[: len(found)]).abs().mean())
+        return float((found - logits[: len(found)]).norm())  # in which the effects of several ties hardly mix
 
     def agrees(logits: Tensor) -> bool:
         return max(Errors.between(found, logits[: len(found)]).logit_error) <= tolerance.logit_error
@@ -55,12 +56,16 @@ def settled_alike(found: Tensor, expected: Tensor, original: Callable[[], Tensor
         return expected
     with _Choices() as choices:
         original()
-    gaps, turned, tried = choices.gaps, set[_Tie](), set[_Tie]()
-    while len(tried) < _MOST_TRIES and gaps.keys() - tried and not agrees(expected):
-        tie = min(gaps.keys() - tried, key=gaps.__getitem__)
-        tried.add(tie)
+    gaps, turned = choices.gaps, set[_Tie]()
+    tries, in_vain = Counter[_Tie](), set[_Tie]()
+    while tries.total() < _MOST_TRIES and (left := gaps.keys() - turned - in_vain) and not agrees(expected):
+        tie = min(left, key=lambda tie: (tries[tie], gaps[tie]))
+        tries[tie] += 1
         with _Choices(turned | {tie}) as choices:
             other = original()
         if distance(other) < distance(expected):
             expected, gaps, turned = other, choices.gaps, turned | {tie}
+            in_vain.clear()  # a tie's effect depends on how the others are settled
+        else:
+            in_vain.add(tie)
     return expected
