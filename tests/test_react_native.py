@@ -274,6 +274,17 @@ def test_a_full_context_drops_old_turns_and_a_failed_turn_changes_nothing(folder
     assert [endless["text"]] == conversation(model, folder, ["Hi"], limit=256 - len(prompt))
 
 
+def test_a_reply_fills_a_context_that_cannot_be_rewound(standin, bundle, original):
+    source = str(standin("mistral"))
+    folder = bundle(source, chunk=16, context=256)
+    assert read_manifest(folder).limits.max_rewind is not None
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    prompt = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], add_generation_prompt=True).input_ids
+    [endless] = chat(folder, ["Hi"], maxNewTokens=999)
+    assert endless["finishReason"] == "context"
+    assert [endless["text"]] == conversation(original(source), folder, ["Hi"], limit=256 - len(prompt))
+
+
 def test_text_is_put_in_the_tokenizers_unicode_form(source, model, tmp_path):
     tokenizer = make_tokenizer()
     tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.NFC()

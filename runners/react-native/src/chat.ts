@@ -118,10 +118,11 @@ export class Chat {
     const config = generationConfig(settings);
     const opening = this.prompter.process(this.messages(wanted), 0, { addGenPrompt: true }) as string;
     const reserve = Math.min(config.maxNewTokens, Math.floor(bundle.manifest.limits.stock_context / 4));
-    const turns = await this.prefillNewest(wanted, utf8Length(opening) + reserve);
+    const openingTokens = await this.countTokens(opening);
+    const turns = await this.prefillNewest(wanted, openingTokens + reserve);
 
-    const { pos } = runner.getKVCacheState();
-    const maxNewTokens = Math.max(1, await this.roomAfter(opening, config.maxNewTokens));
+    const { pos, remainingTokens } = runner.getKVCacheState();
+    const maxNewTokens = Math.max(1, Math.min(config.maxNewTokens, remainingTokens - openingTokens));
     const stream = new TextStream(chatFacts(bundle).spelling, bundle.manifest.stop_texts, onText);
     const isCancelled = () => this.state === "cancelled";
     const limited = { ...config, maxNewTokens };
@@ -142,15 +143,15 @@ export class Chat {
     return { ...reply, finishReason, trimmedTurns: wanted.length - turns.length };
   }
 
-  /** How many of the `wanted` tokens fit behind `text`. The runner can count a text only by feeding it. */
-  private async roomAfter(text: string, wanted: number): Promise<number> {
-    const { pos, remainingTokens } = this.runner.getKVCacheState();
-    const atLeast = remainingTokens - utf8Length(text);
-    if (atLeast >= wanted || !canRewind(this.bundle)) return Math.min(wanted, atLeast);
+  /** The runner can count a text only by feeding it. A cache that holds messages is one that can be rewound. */
+  private async countTokens(text: string): Promise<number> {
+    if (this.runner.getKVCacheState().remainingTokens < utf8Length(text)) this.cached = 0;
+    if (this.cached === 0) this.runner.reset();
+    const { pos } = this.runner.getKVCacheState();
     await wrapAsync(this.runner.prefill)(this.segments(text));
-    const room = this.runner.getKVCacheState().remainingTokens;
-    this.runner.reset(pos);
-    return Math.min(wanted, room);
+    const count = this.runner.getKVCacheState().pos - pos;
+    if (this.cached > 0) this.runner.reset(pos);
+    return count;
   }
 
   /** Brings the cache up to date with the newest turns that leave `room`, and returns those. */
