@@ -13,6 +13,7 @@ import etkit
 from etkit.inputs import synthetic
 from etkit.pte.summary import summarize
 from etkit.quantize.gptq import Inputs
+from etkit.quantize.integers import Rows
 from etkit.quantize.schemes import INT8, Scheme, round_to_nearest
 
 seeded = settings(max_examples=25, derandomize=True, deadline=None, database=None)
@@ -37,7 +38,7 @@ def test_rounding_errs_by_about_half_a_step(scheme, seed, magnitude):
 def test_gptq_errs_less_than_rounding_on_correlated_inputs(seed):
     torch.manual_seed(seed)
     x, weight = torch.randn(400, 16) @ torch.randn(16, 160) + 0.5 * torch.randn(400, 160), torch.randn(24, 160)
-    results = Inputs(x.T @ x).quantize(weight, Scheme(4, 32)), round_to_nearest(weight, Scheme(4, 32))
+    results = Inputs(Rows.of(x.T)).quantize(weight, Scheme(4, 32)), round_to_nearest(weight, Scheme(4, 32))
     calibrated, rounded = ((x @ (result.dequantized() - weight).T).norm() for result in results)
     assert calibrated < 0.6 * rounded
 

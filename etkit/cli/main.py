@@ -1,5 +1,6 @@
 """The `etkit` program: its commands, and how errors end it."""
 
+import atexit
 import gc
 import os
 import sys
@@ -40,6 +41,7 @@ def main() -> None:
         os.environ[DEBUG_VARIABLE] = "1"
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for torch: page faults cost more than the sums
     gc.set_threshold(200_000)  # importing torch and transformers makes millions of objects, and no garbage
+    atexit.register(gc.freeze)  # and to collect those on the way out would take seconds
     try:
         with quiet(), warnings.catch_warnings(action=None if is_debugging() else "ignore"):
             app(prog_name="etkit")

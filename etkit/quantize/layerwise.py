@@ -20,7 +20,7 @@ from etkit.graph.sweep import rows_of
 from etkit.progress import Advance
 from etkit.quantize import routing
 from etkit.quantize.gptq import Inputs
-from etkit.quantize.integers import Rows
+from etkit.quantize.integers import EIGHT_BITS, SEVEN_BITS, Rows
 from etkit.quantize.matrices import is_routed, matrix_size
 from etkit.quantize.plan import Plan
 from etkit.quantize.schemes import FLOAT, Quantized
@@ -103,10 +103,10 @@ class Calibration:
         shares = (_LOUDEST * sizes.median() / sizes).clamp(max=1).nan_to_num(1)
 
         def columns(tensor: Tensor) -> Rows:
-            return Rows.of(tensor.mul_(shares).T.contiguous())
+            return Rows.of_columns(tensor.mul_(shares), SEVEN_BITS)
 
         channels = columns(rows)
-        inputs = Inputs(channels.times(channels))
+        inputs = Inputs(channels)
         if is_head:  # too large to take whole, and as a tied table it must stay what it is
             for layer in layers:
                 plan.put(layer, plan.quantized(layer, inputs.quantize, _HEAD_BLOCK))
@@ -115,9 +115,12 @@ class Calibration:
         together, wanted = torch.cat(weights), None  # layers that share their input go through the loop as one
         if calls.original:
             self._matrices |= dict(zip(layers, weights, strict=True))
-            wanted = product(channels.times(columns(calls.drift(source))), together)
+            drift = calls.drift(source)
             if residual := self._residual(layers, calls.quantized[0]):
-                wanted += channels.times(columns(calls.drift(residual)))
+                lacking = Rows.of(drift, SEVEN_BITS).times(Rows.of(together)).add_(calls.drift(residual))
+                wanted = channels.times(columns(lacking))
+            else:  # such layers have more outputs than inputs, so this order is less work
+                wanted = product(channels.times(columns(drift)), together)
             wanted *= _CORRECTION
         matrix, start = inputs.quantize(together, plan.scheme(layers[0]), wanted), 0
         for layer, weight in zip(layers, weights, strict=True):
@@ -148,7 +151,10 @@ class Calibration:
             sweep.compute(node, calls)
 
     def _product(self, node: Node, calls: Sequence[Call], is_original: bool) -> Tensor:
-        """The original's is in int8 too, which is far finer than what it is compared with."""
+        """The original's is in integers too, which are far finer than what it is compared with.
+
+        Its inputs are the side with seven bits: their errors average out over the tokens, and the weights' would not.
+        """
         source = node.args[0]
         if is_original:
             weights = Rows.of(self._matrices.pop(node) if node in self._matrices else fold(node.args[1]))
@@ -160,7 +166,7 @@ class Calibration:
             weights = Rows(matrix.levels(), matrix.scales)
         key = source, node.when, is_original
         if key not in self._rounded:
-            self._rounded[key] = Rows.of(rows_of(calls, source))
+            self._rounded[key] = Rows.of(rows_of(calls, source), SEVEN_BITS if is_original else EIGHT_BITS)
         return sweep.with_bias(node, self._rounded[key].times(weights))
 
 
