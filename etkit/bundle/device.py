@@ -22,7 +22,8 @@ def describe(folder: Path, manifest: Manifest, methods: Methods, tokenizer: Toke
         operators=sorted({name for summary in summaries for name in summary.operators}),
         libraries=list(dict.fromkeys(name for summary in summaries for name in summary.libraries)),
         memory={
-            "weights": sum(summary.delegated_bytes + summary.bytes["tables and constants"] for summary in summaries),
+            "weights": sum(summary.delegated_bytes for summary in summaries),
+            "tables": sum(summary.bytes["tables and constants"] for summary in summaries),
             "cache": cache,
             "working": sum(plan.planned_bytes for plan in plans)
             - cache

@@ -31,6 +31,7 @@ private class App(private val folder: File) {
                 step["example"].exists -> example(step)
                 step["transcribe"].exists -> put("text", transcript(step))
                 step["reset"].exists -> chatOf(step).reset()
+                step["read"].exists -> put("text", File(step["read"].text).readText())
                 else -> reply(step)
             }
         } catch (error: EtkitException) {
