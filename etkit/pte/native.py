@@ -37,7 +37,7 @@ def _unlock(path: Path) -> None:
 
     The binding maps them, and locks them in memory where it may. It has no setting for that.
     """
-    name = b" " + os.fsencode(path.resolve())
+    name = b" " + os.fsencode(os.path.realpath(path))
     for mapping in _MAPPINGS.read_bytes().splitlines() if _MAPPINGS.exists() else ():
         if mapping.endswith(name):
             start, stop = (int(address, 16) for address in mapping.split()[0].split(b"-"))
