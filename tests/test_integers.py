@@ -9,7 +9,7 @@ from etkit.quantize.integers import EIGHT_BITS, SEVEN_BITS, Rows
 from etkit.quantize.schemes import Scheme
 
 pytestmark = pytest.mark.quick
-seeded = settings(derandomize=True, deadline=None, max_examples=20)
+seeded = settings(derandomize=True, deadline=None, max_examples=20, database=None)
 sizes = strategies.integers(1, 300)
 
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import STORY, cli
+from helpers import SMOLLM2, STORY, cli
 from hypothesis import given, settings, strategies
 from safetensors.torch import load_file, save_file
 
@@ -14,6 +14,7 @@ from etkit.inputs import synthetic
 from etkit.pte.summary import summarize
 from etkit.quantize.gptq import Inputs
 from etkit.quantize.integers import Rows
+from etkit.quantize.samples import topped_up
 from etkit.quantize.schemes import INT8, Scheme, round_to_nearest
 
 seeded = settings(max_examples=25, derandomize=True, deadline=None, database=None)
@@ -133,6 +134,20 @@ def test_calibration_files_as_people_save_them(standin, tmp_path):
         )
         digests.append(etkit.load(folder).manifest.files["model.pte"])
     assert digests[0] == digests[1] != digests[2]
+
+
+@pytest.mark.parametrize(("different", "added"), [(2, 6), (3500, 3), (7000, 0)])
+def test_samples_are_topped_up_until_they_are_varied(different, added):
+    own, built_in = [torch.arange(12000) % different], torch.arange(20000, 29018).split(1002)
+    samples = topped_up(own, built_in, lambda ids: ids)
+    assert samples[0] is own[0] and len(samples) == 1 + added
+
+
+def test_a_repetitive_calibration_file_is_better_than_none(bundle, tmp_path):
+    """By itself it gives twice the KL of none."""
+    (tmp_path / "a.txt").write_text("yes no " * 250)
+    own, none = (bundle(SMOLLM2, quantize="int4", calibration=given) for given in (tmp_path / "a.txt", "none"))
+    assert etkit.load(own).manifest.fidelity["kl"] < etkit.load(none).manifest.fidelity["kl"]
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,9 @@ import datetime
 import itertools
 import math
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -21,11 +22,14 @@ from etkit.inputs.stitching import Stitcher
 from etkit.spec.media import Medium
 from etkit.text import blocks, open_text
 
+T = TypeVar("T")
+
 LENGTH = 512  # positions of one sample, beside one unit of media
 _MEDIA_POSITIONS = 750  # of the built-in samples
 _BLOCK_CHARACTERS = 1600
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
 _FEWEST_POSITIONS = 256
+_ENOUGH_PHRASES = 6000  # different runs of three tokens: nearly as many as the built-in samples have
 _CLOCK = dates.stopped_clock(datetime.datetime(2026, 3, 17, 9, 30))  # the file must not depend on the day of export
 _MEDIA_QUESTIONS = [
     "Describe this briefly.",
@@ -50,17 +54,34 @@ def read_samples(file: str | None, prompter: Prompter, length: int, budget: int)
             total += part["input_ids"].shape[1]
         if total >= budget:
             break
-    if file:
-        require_enough(file, total, length)
-    return samples
+    if file is None:
+        return samples
+    require_enough(file, total, length)
+    more = (part for inputs in _built_in_chats(prompter) for part in _parts(inputs, prompter, length))
+    return topped_up(samples, more, lambda inputs: inputs["input_ids"])
 
 
-def require_enough(file: str, tokens: int, length: int = LENGTH) -> None:
+def require_enough(file: str, tokens: int, length: int = LENGTH, wanted: str = "a few thousand words") -> None:
     if tokens < min(_FEWEST_POSITIONS, length):
         raise UsageError(
-            f"{file} has {tokens} tokens, too few to calibrate on.",
-            "Give a few thousand words, or leave out --calibration.",
+            f"{file} has {tokens} tokens, too few to calibrate on.", f"Give {wanted}, or leave out --calibration."
         )
+
+
+def topped_up(own: list[T], built_in: Iterable[T], ids_of: Callable[[T], Tensor]) -> list[T]:
+    """The user's samples, and as many others as make them varied: few or repeated ones calibrate worse than none."""
+
+    def phrases(sample: T) -> set[tuple[int, ...]]:
+        ids = ids_of(sample).flatten().tolist()
+        return set(zip(ids, ids[1:], ids[2:], strict=False))
+
+    samples, seen = list(own), set().union(*map(phrases, own))
+    for sample in built_in:
+        if len(seen) >= _ENOUGH_PHRASES:
+            break
+        samples.append(sample)
+        seen |= phrases(sample)
+    return samples
 
 
 def decoder_inputs(inputs: Inputs, prompter: Prompter, graphs: Mapping[str, Graph], length: int) -> Iterator[Tensor]:
@@ -103,6 +124,10 @@ def built_in_texts() -> list[list[str]]:
 def _built_in(prompter: Prompter) -> Iterator[Inputs]:
     for medium in prompter.media:
         yield from _built_in_media(prompter, medium)
+    yield from _built_in_chats(prompter)
+
+
+def _built_in_chats(prompter: Prompter) -> Iterator[Inputs]:
     for texts in built_in_texts():
         if len(texts) > 1 and prompter.has_template:
             turns = [Message(role, text) for role, text in zip(itertools.cycle(["user", "assistant"]), texts)]

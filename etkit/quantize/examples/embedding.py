@@ -26,6 +26,7 @@ class Texts(Examples):
         calls = self._calls(samples.texts_in(self._file) if self._file else _built_in(), POSITIONS)
         if self._file:
             samples.require_enough(self._file, sum(ids.shape[1] for ids, _ in calls))
+            calls = samples.topped_up(calls, self._calls(_built_in(), POSITIONS), lambda call: call[0])
         yield Course(self._methods.main, lambda: calls)
 
     def _calls(self, texts: Iterable[str], budget: int) -> list[Inputs]:

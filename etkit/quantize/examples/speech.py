@@ -51,7 +51,7 @@ class Recordings(Examples):
         chosen = list(itertools.islice(given, _MOST_RECORDINGS))
         ids = [self._ids(text, language) for _, text, language in chosen]
         if file:
-            samples.require_enough(file, sum(own.shape[1] for own in ids))
+            samples.require_enough(file, sum(own.shape[1] for own in ids), wanted="some dozens of recordings")
         windows = [[self._features(sound)] for sound, _, _ in chosen]
         yield Course(encoder, lambda: windows, "the encoder")
 
