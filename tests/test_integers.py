@@ -29,6 +29,13 @@ def test_a_product_is_exact_at_the_largest_levels(left_largest, right_largest, r
     assert torch.allclose(left.times(right).double(), values(left) @ values(right).T, rtol=1e-6, atol=1e-9)
 
 
+def test_the_products_for_processors_with_vnni_are_the_same(monkeypatch):
+    torch.manual_seed(0)
+    left, right = Rows.of(torch.randn(70, 90)), Rows.of(torch.randn(50, 90))
+    monkeypatch.setattr("etkit.quantize.integers._HAS_VNNI", True)
+    assert torch.allclose(left[20:].times(right).double(), values(left)[20:] @ values(right).T, rtol=1e-6, atol=1e-9)
+
+
 @seeded
 @given(sizes, sizes)
 def test_columns_are_rounded_as_the_rows_of_the_transpose(rows, columns):

@@ -49,11 +49,12 @@ class Rows:
 
     def times(self, other: "Rows") -> Tensor:
         """`self @ other.T`. It is quickest where either keeps to seven bits."""
-        sums_fit = self.levels.shape[1] <= _MOST_TERMS
-        if sums_fit and _HAS_VNNI:
+        is_of_matrices = min(*self.levels.shape, len(other.levels)) > 1  # a vector's strides are ambiguous to oneDNN
+        in_integers = is_of_matrices and self.levels.shape[1] <= _MOST_TERMS
+        if in_integers and _HAS_VNNI:
             sums = torch._int_mm(self.levels, other.levels.T)
             columns_scaled = sums.view(torch.float32).copy_(sums).mul_(other.scales.T)
-        elif sums_fit and _HAS_AVX2 and (zero := _safe_zero(self.levels, other.levels)):
+        elif in_integers and _HAS_AVX2 and (zero := _safe_zero(self.levels, other.levels)):
             columns_scaled = _in_pairs(self.levels, zero, other)
         else:
             columns_scaled = product(self.levels.float(), other.levels.float()).mul_(other.scales.T)
@@ -70,8 +71,6 @@ def _safe_zero(left: Tensor, right: Tensor) -> int | None:
     def has_seven_bits(levels: Tensor) -> bool:
         return bool(levels.amin() >= -SEVEN_BITS and levels.amax() <= SEVEN_BITS)
 
-    if not left.numel():
-        return None
     if has_seven_bits(right):
         return EIGHT_BITS
     return SEVEN_BITS if has_seven_bits(left) else None
